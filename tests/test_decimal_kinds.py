@@ -116,6 +116,27 @@ async def test_results_are_the_same_in_any_batches(tmp_path, monkeypatch):
             assert (round(row["third"], 10) if is_decimal else row["third"]) == third, name
 
 
+def test_decimals_and_nulls_in_state_outlast_crashes(world, set_batch_bytes):
+    set_batch_bytes(10)
+    texts = ["0.1", None, str(LONG), str(TWIN)]
+    world.feed("in", [{"n": n, "ts": TIME, "text": text} for n, text in enumerate(texts)])
+    world.feed("side", [{"n": n, "ts": TIME} for n in range(len(texts))])
+    objects = (
+        """<derive name="o">{v: coalesce(text::decimal, 'none'), null_member: null}</derive>"""
+    )
+    stages = f"""{objects}<join with="side" on="n" time="ts" within="1h" as="r"/>
+        <previous of="o" as="before"/>
+        <window time="ts" size="1h"><aggregate name="all">list(before order by n)</aggregate></window>
+        <derive name="triples">[all[2].v * 3, all[4].v * 3]</derive>
+        <derive name="text">all::text</derive>"""
+    world.run_crashing(document(f'<pipeline from="in" to="out">{stages}</pipeline>'), [3] * 5)
+    (row,) = exactly((world.folder / "out.jsonl").read_bytes())
+    values = Decimal("0.1"), "none", LONG
+    assert row["all"] == [None, *({"v": value, "null_member": None} for value in values)]
+    assert row["triples"] == [Decimal("0.3"), LONG * 3]
+    assert str(LONG) in row["text"]
+
+
 def test_a_sum_beyond_64_bits_makes_no_decimal_of_another():
     sums = aggregate_table(
         [pa.table({"k": [*"aab"], "v": [2**63 - 1, 2**63 - 1, 1]})], total="sum(v)"

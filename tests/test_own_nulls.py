@@ -86,6 +86,13 @@ def test_an_object_from_a_window_has_its_own_members(output_of, collects):
     assert [row[f"c{n}"] for n in range(len(cases))] == list(cases.values())
 
 
+def test_a_member_that_is_named_like_a_tag_is_kept(world):
+    objects = [{"\N{SYMBOL FOR NULL}own nulls": ["a"], "b": None}, {"a": 1}]
+    world.feed("in", [{"o": o} for o in objects] * 2)
+    world.run(document('<pipeline from="in" to="out"><previous of="o" as="p"/></pipeline>'))
+    assert [row["p"] for row in world.rows("out")[1:3]] == objects
+
+
 def test_a_previous_object_and_a_looked_up_row_have_their_own_members(output_of, world):
     world.feed("twin", EVENTS[1:])
     rows = output_of('<previous of="o" as="before"/><lookup from="twin" on="id" as="r"/>')

@@ -25,6 +25,9 @@ FAILURE = "refused: "
 """Starts the text that `failure` casts, by which its message is found in DuckDB's error."""
 _STRING = r'"(?:[^"\\]|\\.)*"'
 """Matches a string of JSON."""
+_LONG_NUMBER = r"[\d.]{16,}[1-9]"
+_TINY_NUMBER = r"0\.0{6}\d*[1-9]"
+"""DuckDB would round the first of these as it reads JSON, and give the second an exponent."""
 _MARK = "\ufdd0decimal "
 """Starts a string that stands for a number. Unicode reserves its first character for such use."""
 
@@ -100,12 +103,25 @@ def read_as(sql: Sql, kind: str) -> Sql:
         return as_time(sql, SQL_TYPES[kind])
     if kind not in SQL_TYPES or kind == "json":
         return sql
-    return Sql(f"CAST({unwrapped(sql).text} AS {SQL_TYPES[kind]})", Shape(cast(Kind, kind)))
+    text = _as_written(sql.text) if kind == "text" and sql.shape == JSON else unwrapped(sql).text
+    return Sql(f"CAST({text} AS {SQL_TYPES[kind]})", Shape(cast(Kind, kind)))
 
 
 def unwrapped(sql: Sql) -> Sql:
     """Return a JSON value as text, without the quotes of a string. Other shapes are unchanged."""
-    return Sql(f"({sql.text} ->> '$')", TEXT) if sql.shape == JSON else sql
+    return Sql(_as_written(sql.text, _LONG_NUMBER), TEXT) if sql.shape == JSON else sql
+
+
+def _as_written(json: str, number: str = f"{_LONG_NUMBER}|{_TINY_NUMBER}") -> str:
+    """Return SQL for a JSON value as text. A number that matches a pattern keeps its spelling."""
+    quoted = rf"""regexp_replace(CAST({json} AS VARCHAR), '^-?(?:{number})$', '"\0"')"""
+    return f"({quoted} ->> '$')"
+
+
+def untagged(text: str) -> str:
+    """Return SQL for the text of some JSON without the tags of decimals."""
+    replaced = rf"regexp_replace({text}, {quote(decimals.STRING_OR_TAG)}, '\1', 'g')"
+    return f"if(contains({text}, '{decimals.TAG}'), {replaced}, {text})"
 
 
 def as_time(sql: Sql, sql_type: str, *, is_try: bool = False) -> Sql:
@@ -168,10 +184,13 @@ def as_text(sql: Sql) -> Sql:
         case "decimal" if not sql.has_own_scale:
             text = decimal_text(sql.text)
         case "list" | "struct":
-            text = canonical(sql)
+            text = canonical(sql, is_for_reading=True)
         case "json":
             own = Sql("v['j']", JSON)
-            body = f"if(json_type({own.text}) = 'VARCHAR', {unwrapped(own).text}, {canonical(own)})"
+            number = f"-?({_LONG_NUMBER}|{_TINY_NUMBER})"
+            is_written = f"""regexp_full_match(CAST({own.text} AS VARCHAR), '{number}')"""
+            is_written = f"json_type({own.text}) = 'VARCHAR' OR {is_written}"
+            body = f"if({is_written}, {_as_written(own.text)}, {canonical(own)})"
             text = let(body, j=sql.text)
         case "other":
             # DuckDB settles these tests once for the query.
@@ -190,14 +209,17 @@ def as_json(sql: Sql) -> Sql:
     return Sql(f"to_json({sql.text})", JSON)
 
 
-def canonical(sql: Sql) -> str:
-    """Return SQL for the one JSON text of a value: keys sorted, no null members, and 7.0 as 7."""
+def canonical(sql: Sql, *, is_for_reading: bool = False) -> str:
+    """Return SQL for the one JSON text of a value: keys sorted, no null members, and 7.0 as 7.
+
+    A tiny decimal has an exponent, as the equal double has, unless the text `is_for_reading`.
+    """
     if sql.shape.holds("decimal"):
-        return _with_all_digits(_json_text(sql), f"(?:{decimals.TAG})?")
+        return _with_all_digits(_json_text(sql), f"(?:{decimals.TAG})?", is_for_reading)
     if sql.kind in CONTAINERS and sql.shape.holds_json:
         own = Sql("v['j']", sql.shape)
         has_tags = f"contains(CAST({own.text} AS VARCHAR), '{decimals.TAG}')"
-        exact = _with_all_digits(_json_text(own), decimals.TAG)
+        exact = _with_all_digits(_json_text(own), decimals.TAG, is_for_reading)
         return let(f"if({has_tags}, {exact}, {_normalized(as_json(own).text)})", j=sql.text)
     return _normalized(as_json(sql).text)
 
@@ -224,7 +246,7 @@ def _normalized(json: str) -> str:
     return rf"""regexp_replace({text}, '({_STRING})|-(0)\.0\b|\.0\b', '\1\2', 'g')"""
 
 
-def _with_all_digits(json: str, ending: str) -> str:
+def _with_all_digits(json: str, ending: str, keeps_tiny: bool) -> str:
     """Like `_normalized`, for JSON in which the numbers that match this ending are decimals.
 
     DuckDB would round a long one to a double, so that passes through it as a marked string.
@@ -232,6 +254,8 @@ def _with_all_digits(json: str, ending: str) -> str:
     digits = decimal_text(f"replace(token, '{decimals.TAG}', '')")
     is_decimal = rf"regexp_full_match(token, '-?\d+(\.\d+)?{ending}')"
     is_long = f"length(ltrim(replace({digits}, '.', ''), '-0')) > {sys.float_info.dig}"
+    if keeps_tiny:
+        is_long = f"({is_long} OR regexp_full_match({digits}, '-?{_TINY_NUMBER}'))"
     marked = f"if({is_decimal} AND {is_long}, '\"{_MARK}' || {digits} || '\"', token)"
     tokens = rf"""regexp_extract_all({json}, '{_STRING}|[-+.\deE]+|[^-"\d]+')"""
     text = _normalized(f"array_to_string(list_transform({tokens}, lambda token: {marked}), '')")

@@ -352,6 +352,11 @@ def _cast(operand: Sql, sql_type: str, *, is_try: bool) -> Sql:
         return operands.as_text(operand)
     if operand.kind == "decimal" and sql_type in ("DOUBLE", "JSON"):
         return operands.as_json(operand) if sql_type == "JSON" else operands.as_double(operand)
+    if sql_type == "VARCHAR[]" and operand.shape.item == shapes.DECIMAL:
+        texts = f"list_transform({operand.text}, lambda item: {decimal_text('item')})"
+        return Sql(texts, Shape("list", TEXT))
+    if sql_type == "JSON" and operand.kind == "text":  # A user's 1.5E-00 is no tagged decimal.
+        operand = Sql(operands.let(operands.untagged("v['t']"), t=operand.text), TEXT)
     function = "TRY_CAST" if is_try else "CAST"
     if not sql_type.endswith(("]", "JSON")):
         operand = operands.unwrapped(operand)

@@ -5,16 +5,21 @@ their offsets, so that the events can be read back exactly as they were appended
 events that are not compatible, the offsets of its files interleave. A file is Parquet, unless its
 schema has a type that Parquet cannot hold. In that case it is an Arrow IPC stream.
 
+Other tools read these files, so a column that has tagged decimals is written without its tags.
+Headrace reads a hidden copy that has them.
+
 The functions that take a segment store block, so the engine calls them on a worker thread.
 """
 
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from headrace_broker.kit.decimal_tags import has_tags, untagged
 from headrace_engine.log import batches, segment_layout
 from headrace_engine.log.segment_layout import OFFSET as OFFSET
 from headrace_engine.log.segment_layout import SCHEMA, SCHEMA_NUMBER, Layout, read_schema
@@ -57,6 +62,29 @@ def _parquet_name(name: str) -> str:
     return name
 
 
+def tagged_copy_of(name: str) -> str:
+    """Return the name of the hidden copy that a file has of a column with tagged decimals."""
+    return f"{HIDDEN}tagged {quote(name)}"
+
+
+def _with_tags_hidden(events: Table) -> Table:
+    for name in tables.visible(events):
+        values = events[name]
+        if has_tags(values):
+            events = events.add_column(events.num_columns - 1, tagged_copy_of(name), values)
+            events = tables.with_column(events, name, untagged(values))
+    return events
+
+
+def _with_tags_restored(events: Table) -> Table:
+    names = set(events.column_names)
+    for name in tables.visible(events):
+        copy = tagged_copy_of(name)
+        if copy in names:
+            events = tables.with_column(events, name, events[copy]).drop_columns(copy)
+    return events
+
+
 def _fits_parquet(events: Table) -> bool:
     """Return whether these columns can be written to Parquet and read back. Intervals cannot."""
     import pyarrow.parquet as pq
@@ -73,6 +101,7 @@ def _fits_parquet(events: Table) -> bool:
 
 def encode(stream: str, events: Table) -> Encoded:
     """Encode one of the tables that `grouped` gives as a segment."""
+    events = _with_tags_hidden(events)
     renamed = events.rename_columns([_parquet_name(name) for name in events.column_names])
     if _fits_parquet(renamed):
         content = _as_parquet(renamed)
@@ -178,11 +207,11 @@ def decode(segment: Segment, content: bytes, group: int | None = None) -> Table:
     schema = schema_of(segment)
     try:
         if not segment.is_parquet:
-            return tables.unpack(content)
+            return _with_tags_restored(tables.unpack(content))
         file = pq.ParquetFile(pa.py_buffer(content))
         groups = range(file.num_row_groups) if group is None else [group]
         events = file.read_row_groups(groups, use_threads=False)
-        return events.rename_columns(schema.names).cast(schema)
+        return _with_tags_restored(events.rename_columns(schema.names).cast(schema))
     except (OSError, pa.ArrowInvalid) as error:
         # The file was damaged under format 1, before its checksum was taken.
         raise DamagedError(segment.file, f"cannot be decoded ({str(error).strip()})") from None

@@ -12,8 +12,9 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from headrace_broker.kit.decimal_tags import untagged
 from headrace_dscl import shapes
-from headrace_engine.rows import duck, json_decimals, json_nesting
+from headrace_engine.rows import duck, json_nesting
 from headrace_engine.rows.columns import contiguous
 from headrace_engine.rows.decimals import texts_of
 from headrace_engine.rows.jsonrows import json_column
@@ -172,7 +173,8 @@ def _from_json(texts: Column) -> Column:
         raise ValueError(json_nesting.REASON)
     compact = [msgspec.json.format(text, indent=-1) for text in coded.dictionary.to_pylist()]
     distinct = pa.array([None if text == "null" else text for text in compact], pa.string())
-    return json_decimals.from_outside(as_json(distinct)).take(coded.indices)
+    # A user's 1.5E-00 is no tagged decimal.
+    return untagged(as_json(distinct)).take(coded.indices)
 
 
 def _from_structs(structs: Column) -> Column:

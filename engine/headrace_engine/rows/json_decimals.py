@@ -5,7 +5,7 @@ is *tagged*: its digits end in `decimals.TAG`, an exponent of zero that no doubl
 the kind goes wherever the value goes, and any parser that knows nothing of tags reads the same number.
 
 No tag leaves Headrace. `jsonrows.py` writes tags only on request, and Arrow columns go out through
-the broker's `kit/decimal_tags.py`. None comes in either: see `from_outside`.
+the broker's `kit/decimal_tags.py`. A user's JSON that has such an exponent loses it on the way in.
 """
 
 from typing import Any
@@ -59,17 +59,6 @@ def as_typed(values: Column) -> Column:
         plain = _replaced(texts, STRING_OR_TAG, r"\1")
         decimals = decimals_of(plain)
         return decimals if decimals.null_count == texts.null_count else as_json(plain)
-
-    return rewritten(values, convert)
-
-
-def from_outside(values: Column) -> Column:
-    """Respell the numbers in a user's JSON that happen to end like a tag, so that they stay doubles."""
-
-    def convert(texts: Column) -> Column:
-        texts = _replaced(texts, rf'("(?:[^"\\]|\\.)*")|(\d){TAG}\b', "\\1\x01\\2\x02")
-        texts = pc.replace_substring(texts, "\x01\x02", "")
-        return as_json(_replaced(texts, "\x01(.)\x02", r"\1e0"))
 
     return rewritten(values, convert)
 

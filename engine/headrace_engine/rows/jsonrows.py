@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from headrace_broker.kit import decimal_tags
 from headrace_dscl import decimals
+from headrace_dscl.expressions.operands import untagged
 from headrace_dscl.expressions.sql import decimal_text, quote
 from headrace_engine.rows import duck
 from headrace_engine.rows.schema import JSON, Column, Table, as_json, visible
@@ -78,10 +79,7 @@ def json_text_sql(sql: str, arrow: Any, depth: int = 0, *, tags: bool = False) -
         }
         return f"CASE WHEN {sql} IS NOT NULL THEN {object_sql(members)} END"
     text = f"CAST({sql} AS VARCHAR)"
-    if tags:
-        return text
-    untagged = rf"regexp_replace({text}, {quote(decimals.STRING_OR_TAG)}, '\1', 'g')"
-    return f"if(contains({text}, '{decimals.TAG}'), {untagged}, {text})"
+    return text if tags else untagged(text)
 
 
 def array_sql(sql: str, variable: str, item: str) -> str:

@@ -111,7 +111,7 @@ def _all_below(marks: Column, name: str) -> Column:
 
 
 def _texts(values: Column) -> Column:
-    as_json = values if values.type == tables.JSON else jsonrows.json_column(values)
+    as_json = values if values.type == tables.JSON else jsonrows.json_column(values, tags=True)
     return contiguous(as_json.cast(pa.string()))
 
 

@@ -9,12 +9,19 @@ from duckdb.func import PythonUDFType
 from headrace_dscl import shapes
 from headrace_dscl.expressions import paths
 from headrace_dscl.expressions.ordering import VALUE, booleans_as_numbers
-from headrace_dscl.expressions.sql import COMPARISONS, NOTHING, SQL_TYPES, Sql, Translator
+from headrace_dscl.expressions.sql import (
+    COMPARISONS,
+    NOTHING,
+    SQL_TYPES,
+    Sql,
+    Translator,
+    operation_of,
+)
 from headrace_dscl.expressions.tree import Node, column, literal
 from headrace_engine.rows import key_parts
 from headrace_services.stages.aggregates import takes_only_numbers
 from headrace_services.warehouse.mixed import numbers
-from headrace_services.warehouse.mixed.decimal_members import IsDecimal, decimal_at
+from headrace_services.warehouse.mixed.decimal_members import IsDecimal, MayHaveDecimals, decimal_at
 from headrace_services.warehouse.mixed.editor import as_json
 from headrace_services.warehouse.mixed.numbers import CANONICAL, KEY, TOTAL, ExactTranslator
 from headrace_services.warehouse.mixed.order import order_key, with_order_key
@@ -105,6 +112,28 @@ class CubeOperands:
         """Return a measure in which no aggregate orders numbers as text, or rounds an integer."""
         tree = tree.rewrite(lambda node: with_times_read(node, self.translator))
         return tree.rewrite(lambda node: self._call(node) if node.op == "aggregate" else None)
+
+    def with_decimals(self, tree: Node, may_have_decimals: MayHaveDecimals) -> Node:
+        """Return a measure whose arithmetic reads mixed values as decimals, if they may have any."""
+
+        def operand(node: Node) -> Node:
+            new = self.with_decimals(node, may_have_decimals)
+            names = filter(None, map(paths.parts_of, paths.paths_in(node)))
+            is_mixed = self.translator.translate(new).shape == shapes.JSON
+            if not (is_mixed and any(map(may_have_decimals, names))):
+                return new
+            return Node("cast", (new,), "DECIMAL")
+
+        def exact(node: Node) -> Node | None:
+            name = node.value.name if node.op == "aggregate" else operation_of(node)
+            is_of_times = any(arg.op == "interval" for arg in node.args)
+            if name in numbers.EXACT_OPERATORS and not is_of_times:
+                return Node(node.op, tuple(map(operand, node.args)), node.value)
+            if name in (*numbers.EXACT_FUNCTIONS, "negate"):
+                return Node(node.op, (operand(node.args[0]), *node.args[1:]), node.value)
+            return None
+
+        return tree.rewrite(exact)
 
     def with_exact_doubles(self, tree: Node) -> Node:
         """Return a measure that reads its columns of doubles as JSON, whose integers stay exact."""

@@ -42,7 +42,7 @@ from headrace_services.warehouse.cube_operands import (
     with_times_read,
 )
 from headrace_services.warehouse.messages import CubePlan
-from headrace_services.warehouse.mixed.decimal_members import IsDecimal
+from headrace_services.warehouse.mixed.decimal_members import IsDecimal, MayHaveDecimals
 from headrace_services.warehouse.mixed.order import order_key
 from headrace_services.warehouse.relations import Relation, internal
 from headrace_services.warehouse.twins import marked, spelling_of, unmarked
@@ -73,6 +73,7 @@ class Cubes:
         source: str,
         relation: Relation | None,
         is_decimal: IsDecimal,
+        may_have_decimals: MayHaveDecimals,
         has_exact_doubles: bool,
     ) -> CubeQuery:
         """Return the SQL that answers a question. `relation` is None if `source` is a view.
@@ -95,6 +96,9 @@ class Cubes:
         measures = {name: Expression(text).tree for name, text in plan.measures}
 
         absent = _absent_columns(plan, measures, fields)
+        measures = {
+            name: operands.with_decimals(tree, may_have_decimals) for name, tree in measures.items()
+        }
         if has_exact_doubles:
             measures = {name: operands.with_exact_doubles(tree) for name, tree in measures.items()}
         measures = {name: operands.measure(tree) for name, tree in measures.items()}

@@ -18,7 +18,7 @@ from headrace_dscl.expressions.paths import readings
 from headrace_dscl.expressions.sql import Sql, named, quote
 from headrace_dscl.shapes import JSON
 from headrace_engine.log import segment_files
-from headrace_engine.log.segment_files import OFFSET
+from headrace_engine.log.segment_files import OFFSET, tagged_copy_of
 from headrace_engine.log.segment_layout import read_schema
 from headrace_engine.rows import json_decimals, tables
 from headrace_engine.rows.tables import HIDDEN, IDENTITY, RETRACTED, REVISED, Table
@@ -245,7 +245,8 @@ class Relations:
                 # DuckDB matches the columns of several files by the names that it has for them.
                 compared = part.columns if part.is_renamed else sorted(columns)
                 key = tuple((name, str(part.columns[name][1])) for name in compared)
-                alike.setdefault(key, []).append(part)
+                copied = tuple(name for name in compared if tagged_copy_of(name) in part.columns)
+                alike.setdefault((key, copied), []).append(part)
             elif part.table:
                 yield _Scan(columns, self._register(relation, part.table, columns))
             else:
@@ -287,7 +288,8 @@ def _size_bytes(relations: Iterable[Relation]) -> int:
 
 @lru_cache(1024)
 def _columns_of(schema: bytes) -> dict[str, tuple[int, Any]]:
-    return {field.name: (index, field.type) for index, field in enumerate(read_schema(schema))}
+    columns = {field.name: (index, field.type) for index, field in enumerate(read_schema(schema))}
+    return {name: columns.get(tagged_copy_of(name), own) for name, own in columns.items()}
 
 
 def _decimal_paths(path: str, arrow: Any) -> Iterator[str]:

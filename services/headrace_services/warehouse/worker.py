@@ -28,6 +28,7 @@ from headrace_engine.storage.segment_store import SegmentStore
 from headrace_services.warehouse import fence, syntax
 from headrace_services.warehouse.cube_operands import define_key_text
 from headrace_services.warehouse.cubes import Cubes, columns_read
+from headrace_services.warehouse.decimal_columns import DecimalColumns
 from headrace_services.warehouse.encoding import encoded
 from headrace_services.warehouse.messages import (
     Allowance,
@@ -41,7 +42,7 @@ from headrace_services.warehouse.messages import (
 )
 from headrace_services.warehouse.mixed import range_checks
 from headrace_services.warehouse.mixed.calls import ROUNDING, divides_to_whole
-from headrace_services.warehouse.mixed.decimal_members import IsDecimal
+from headrace_services.warehouse.mixed.decimal_members import IsDecimal, MayHaveDecimals
 from headrace_services.warehouse.mixed.numbers import DEFINE_CANONICAL, finite
 from headrace_services.warehouse.mixed.operand_types import makes_json
 from headrace_services.warehouse.mixed.operators import may_compare_kinds
@@ -84,6 +85,7 @@ class _Context(NamedTuple):
     uses_json: bool
     uses_decimals: bool
     is_decimal: IsDecimal
+    may_have_decimals: MayHaveDecimals
     kinds: Kinds
     may_round: bool
     """Whether there is arithmetic, and a column of doubles, some of which may stand for integers."""
@@ -184,7 +186,17 @@ class Worker:
         may_round = uses("double") and bool(request.cube or called & ROUNDING)
         is_decimal = partial(self._relations.is_decimal, relations)
         kinds = {each.name.lower(): each.kinds for each in relations}
-        context = _Context(texts, twins, uses_json, uses("decimal"), is_decimal, kinds, may_round)
+        may_have_decimals = DecimalColumns(self._db, relations, trees, used).may_have_decimals
+        context = _Context(
+            texts,
+            twins,
+            uses_json,
+            uses("decimal"),
+            is_decimal,
+            may_have_decimals,
+            kinds,
+            may_round,
+        )
         self._define_views(context)
         return context
 
@@ -209,7 +221,9 @@ class Worker:
         needs_types = context.uses_json or context.uses_decimals or is_exact
         needs_types = needs_types or divides_to_whole(new)
         if needs_types or may_compare_kinds(new, variables) or may_join_kinds(new, context.kinds):
-            walk = MixedValues(self._db, variables, context.is_decimal, is_exact, checks)
+            walk = MixedValues(
+                self._db, variables, context.is_decimal, context.may_have_decimals, is_exact, checks
+            )
             walk.rewrite(new, context.uses_json)
         elif checks:
             checks.add_everywhere(new)
@@ -252,7 +266,13 @@ class Worker:
         def run(context: _Context) -> Iterator[Table]:
             relation = self._relations.get(source)
             query = self._cubes.select(
-                question, cube, source, relation, context.is_decimal, context.has_exact_doubles
+                question,
+                cube,
+                source,
+                relation,
+                context.is_decimal,
+                context.may_have_decimals,
+                context.has_exact_doubles,
             )
             metadata = None
             if query.absent_columns:

@@ -1,13 +1,16 @@
 """Rewrites or refuses the calls that take mixed values, and rewrites arithmetic on decimals."""
 
+from collections.abc import Callable
+
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions import arithmetic, functions
 from headrace_dscl.expressions.operands import NUMBERS, Sql, as_text, let
 from headrace_dscl.expressions.ordering import VALUE, booleans_as_numbers
 from headrace_dscl.shapes import DECIMAL, JSON, OTHER, TEXT
+from headrace_engine.rows import time_casts
 from headrace_services.stages.aggregates import takes_only_numbers
 from headrace_services.warehouse import syntax
-from headrace_services.warehouse.mixed import alternatives, numbers
+from headrace_services.warehouse.mixed import alternatives, mixed_decimals, numbers
 from headrace_services.warehouse.mixed.editor import Editor, as_json, translated
 from headrace_services.warehouse.mixed.numbers import KEEP_INTEGERS, TOTAL
 from headrace_services.warehouse.mixed.order import has_order_key, order_key, with_order_key
@@ -51,10 +54,13 @@ ROUNDING = frozenset({*arithmetic.ON_INTEGERS, "sum"})
 """On doubles, these may round what they would give exactly for integers."""
 
 
-def rewrite(editor: Editor, call: Tree, has_exact_doubles: bool) -> None:
+def rewrite(
+    editor: Editor, call: Tree, has_exact_doubles: bool, has_decimals: Callable[[], bool]
+) -> None:
     """Rewrite a call whose operands have been rewritten.
 
     With `has_exact_doubles`, a whole double from the data counts as an integer even beside no JSON.
+    `has_decimals` tells whether the columns in its arguments may have any.
     """
     name = call["function_name"].lower()
     args = syntax.arguments_of(call)
@@ -75,11 +81,15 @@ def rewrite(editor: Editor, call: Tree, has_exact_doubles: bool) -> None:
     for index, arg in enumerate(args):
         if takes_only_numbers(name, index) and editor.is_json(arg):
             editor.replace(arg, booleans_as_numbers(editor.operand(arg)).text)
+    if mixed_decimals.rewrite(editor, call, name, args, has_decimals):
+        return
     if name in _OF_ITEMS and args:
         editor.read_as(args[0], "list")
 
     if not any(map(editor.holds_json, args)):
         _on_typed_numbers(editor, call, name, args)
+    elif name in time_casts.MACROS:
+        editor.refuse("a cast to a time", [arg for arg in args if not editor.is_json(arg)])
     elif name in _PASSING_ON or "json" in name:
         if name in ("lag", "lead"):
             editor.unify(args[::2])

@@ -11,6 +11,8 @@ from headrace_dscl.shapes import DECIMAL, JSON
 
 type IsDecimal = Callable[[str], bool]
 """Tells whether the streams that a query reads have decimals at a path that leads into JSON."""
+type MayHaveDecimals = Callable[[Sequence[str]], bool]
+"""Tells by the parts of a name whether it may stand for some decimals, beside any other values."""
 
 _UP_TO_NUMBER = r'((?:"(?:[^"\\]|\\.)*"|[^"\d-])*)(-?\d[-+.\deE]*)'
 
@@ -39,13 +41,13 @@ def has_tagged_member(sql: str, name: str) -> str:
 def _digits_at(value: Sql, fields: Sequence[str]) -> str:
     for index, name in enumerate(fields):
         if value.shape == JSON:
-            value = reduce(access.field, fields[index:], _with_numbers_quoted(value))
+            value = reduce(access.field, fields[index:], with_numbers_quoted(value))
             break
         value = access.field(value, name)
     return f"CAST({unwrapped(value).text} AS VARCHAR)"
 
 
-def _with_numbers_quoted(json: Sql) -> Sql:
+def with_numbers_quoted(json: Sql) -> Sql:
     """Turn each number within JSON into a string, which DuckDB does not round to a double."""
     # With a number at the end, each match starts where the last ended, and never within a string.
     listed = f"'[' || CAST({json.text} AS VARCHAR) || ',0]'"

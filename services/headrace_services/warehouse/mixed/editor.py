@@ -7,7 +7,7 @@ from typing import Any
 import duckdb
 
 from headrace_dscl.errors import InvalidError
-from headrace_dscl.expressions.operands import unwrapped
+from headrace_dscl.expressions.operands import decimal_text, unwrapped
 from headrace_dscl.expressions.sql import Sql, read_as
 from headrace_dscl.expressions.tree import Node, column
 from headrace_dscl.shapes import DOUBLE, JSON, Shape
@@ -116,7 +116,10 @@ def translated(op: str, operands: Sequence[Sql], value: object = None) -> str:
 
 
 def as_json(value: Sql) -> Sql:
-    return value if value.shape == JSON else Sql(f"{CANONICAL}(to_json({value.text}))", JSON)
+    if value.shape == JSON:
+        return value
+    text = decimal_text(value.text) if value.kind == "decimal" else f"to_json({value.text})"
+    return Sql(f"{CANONICAL}({text})", JSON)
 
 
 def key_text(value: Sql) -> str:

@@ -46,6 +46,9 @@ TOTAL = "total"
 """The operation that adds the sum of some `integers` to the sum of the `fractions` beside them."""
 KEEP_INTEGERS = "abs", "round", "trunc", "floor", "ceil", "ceiling"
 """These functions give an integer for an integer."""
+EXACT_OPERATORS = frozenset({*ON_INTEGERS, "/", "add", "subtract", "multiply", "divide", "mod"})
+EXACT_FUNCTIONS = frozenset({*KEEP_INTEGERS, "sum", "avg", "mean", "median", "quantile_cont"})
+"""The operators give a decimal if any operand is one, and the functions if their first is."""
 
 
 def finite(sql: str, sql_type: Any) -> str:

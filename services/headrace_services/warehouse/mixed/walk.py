@@ -1,7 +1,8 @@
 """The walk over a query's tree, which rewrites it in place from the leaves up."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import duckdb
@@ -9,7 +10,7 @@ import duckdb
 from headrace_dscl.expressions.sql import named
 from headrace_services.warehouse import syntax
 from headrace_services.warehouse.mixed import calls, clauses, grouping, operators
-from headrace_services.warehouse.mixed.decimal_members import IsDecimal, decimal_at
+from headrace_services.warehouse.mixed.decimal_members import IsDecimal, MayHaveDecimals, decimal_at
 from headrace_services.warehouse.mixed.editor import Editor
 from headrace_services.warehouse.mixed.numbers import CANONICAL, CANONICAL_VALUE
 from headrace_services.warehouse.mixed.operand_types import UNKNOWN, makes_json
@@ -25,6 +26,7 @@ class MixedValues:
         db: duckdb.DuckDBPyConnection,
         variables: Mapping[str, Any],
         is_decimal: IsDecimal,
+        may_have_decimals: MayHaveDecimals,
         has_exact_doubles: bool,
         checks: RangeChecks | None = None,
     ) -> None:
@@ -35,6 +37,7 @@ class MixedValues:
         self._checks = checks
         self._has_exact_doubles = has_exact_doubles
         self._is_decimal = is_decimal
+        self._may_have_decimals = may_have_decimals
         self._editor = Editor(db, variables)
         self._types = self._editor.types
         self._tables: set[str] = set()
@@ -146,6 +149,8 @@ class MixedValues:
             self._take_receiver(node)
             if self._call_with_lambda(node):
                 return
+        # These are taken before the rewriting of operands adds names of its own.
+        names = [*_names_in(syntax.arguments_of(node))] if is_call else []
         base = self._extracts_from(node)
         if base is not None and not is_extracted_from and self._read_decimal(node):
             return
@@ -162,7 +167,8 @@ class MixedValues:
             args = syntax.arguments_of(node)
             checks = self._checks if self._checks and is_checked(node) else None
             may_round = checks and any(map(editor.is_double_from_data, args))
-            calls.rewrite(editor, node, self._has_exact_doubles)
+            has_decimals = partial(any, map(self._may_have_decimals, names))
+            calls.rewrite(editor, node, self._has_exact_doubles, has_decimals)
             if checks and may_round and not editor.is_json(node):
                 checks.add(node, args)
         else:
@@ -230,6 +236,13 @@ def _path_of(node: Tree) -> list[str]:
     literal = key.get("literal", {})
     path = _path_of(outer)
     return [*path, literal["text"]] if path and literal.get("kind") == "STRING" else []
+
+
+def _names_in(expressions: list[Tree]) -> Iterator[list[str]]:
+    """Yield the parts of each name of a column or a member. A star or a position has none."""
+    for node in syntax.nodes(expressions):
+        if "column_names" in node or node.get("class") in ("STAR", "POSITIONAL_REFERENCE"):
+            yield node.get("column_names", [])
 
 
 def _stars(expression: Tree) -> list[Tree]:
