@@ -20,6 +20,7 @@ import msgspec
 from msgspec.structs import replace
 
 from headrace_broker.faults import FailedError, Fault
+from headrace_broker.kit import decimal_tags
 from headrace_engine.questions import ABSENT, Question
 from headrace_engine.rows import null_padding, tables
 from headrace_engine.rows.duck import SqlError
@@ -117,6 +118,8 @@ class StatefulOperator:
         machine = await self.machine(transaction)
         sequence = transaction.sequence
         await self._sequencer.enter(sequence, transaction.context.scope)
+        if not self.stage.takes_tags:
+            inputs = {name: decimal_tags.untagged(values) for name, values in inputs.items()}
         if not machine.ignores(inputs):
             return False
         stage = self.stage.id
@@ -292,7 +295,10 @@ class StatefulOperator:
                 self._table = table
                 batch.other = await self._side_batch(machine, Changelog(table), transaction)
                 batch.other.is_table = True
-        question = machine.question(batch, moment) if stage.queries_warehouse else None
+        question = None
+        if stage.queries_warehouse:
+            shown = batch if stage.takes_tags else plug_in_values.untagged(batch)
+            question = machine.question(shown, moment)
         if question:
             ask = partial(self._ask, question, transaction)
             answer = await self._read_handled(ask, transaction)
