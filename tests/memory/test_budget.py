@@ -20,6 +20,8 @@ from headrace_broker.memory.transfers import FREE_BYTES, Transfer
 from headrace_engine.storage.keys import Owner
 from headrace_engine.storage.state_tree import StateTree
 from headrace_services.formats import byte_source
+from headrace_services.formats.records import InputError
+from headrace_services.ingest import file_source
 from headrace_services.ingest.file_source import FileSource
 from headrace_services.ingest.stream_writer import StreamWriter
 from support.alerting import events_of
@@ -134,9 +136,12 @@ async def test_an_input_is_read_no_further_during_a_shortage(tmp_path, gauge, mo
         writer = StreamWriter(engine, "s", StateTree(engine.journal, "fields"), tasks)
         tree = StateTree(engine.journal, "offsets")
         source = FileSource(engine, "run", "s", None, str(tmp_path / "in.jsonl"), tree, writer)
+        monkeypatch.setattr(file_source, "MEMORY_WAIT_S", 4)
+        with pytest.raises(InputError, match=r"short for 4 s, with 900 of 1,024 MiB .* --memory"):
+            await source.run()
         reading = tasks.create_task(source.run())
         await asyncio.sleep(3)
-        assert source.source_offset.offset <= len(SMALL)
+        assert source.source_offset.offset <= 2 * len(SMALL)
         await gauge.set(100)
         await reading
         assert source.source_offset.accepted == 4 * SMALL.count(b"\n")

@@ -1,6 +1,7 @@
 """The budget: its shares, when caches must give way, and when new work must wait."""
 
 import asyncio
+import math
 import time
 
 from headrace_broker.memory import usage
@@ -45,10 +46,14 @@ class MemoryBudget:
                 self._measure()
         return self.used_bytes > self.limit_bytes * _SHORT_ABOVE
 
-    async def wait_for_room(self) -> None:
-        """Apply backpressure: return once memory is not short."""
+    async def wait_for_room(self, limit_s: float = math.inf) -> bool:
+        """Apply backpressure: wait until memory is not short. Return False if the time runs out."""
+        give_up_at = time.monotonic() + limit_s
         while self.is_short():
+            if time.monotonic() >= give_up_at:
+                return False
             await asyncio.sleep(_MEASURE_EVERY_S)
+        return True
 
     def _measure(self) -> int:
         """Set `used_bytes`, and return what it may come to once the reservations are used."""

@@ -5,8 +5,6 @@ decoded. It waits for that pool for as long as it takes, because all that holds 
 A shortage of memory may last, so a publisher waits for that only briefly, and is then refused.
 """
 
-import asyncio
-
 from headrace_broker.memory.budget import MemoryBudget
 from headrace_broker.memory.reservations import Reservation
 
@@ -32,13 +30,8 @@ class MemoryShortError(Exception):
 
 async def admit(memory: MemoryBudget) -> None:
     """Return once memory is not short. Raise `MemoryShortError` if that takes too long."""
-    if not memory.is_short():
-        return
-    try:
-        async with asyncio.timeout(ADMISSION_WAIT_S):
-            await memory.wait_for_room()
-    except TimeoutError:
-        raise MemoryShortError(memory) from None
+    if not await memory.wait_for_room(ADMISSION_WAIT_S):
+        raise MemoryShortError(memory)
 
 
 class Transfer(Reservation):

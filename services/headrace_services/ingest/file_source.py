@@ -31,6 +31,7 @@ from headrace_services.ingest.dead_letters import DeadLetter, dead_letter_for
 from headrace_services.ingest.stream_writer import Receipt, StreamWriter
 
 _REMARKS_MAX = 5
+MEMORY_WAIT_S = 120.0
 
 
 class SourceOffset(Struct):
@@ -130,9 +131,18 @@ class FileSource:
                     tasks.create_task(self._free_slots(receipt, slots, slots_to_free))
                     slots_to_free = 1
                     await slots.acquire()
-                    await self._engine.memory.wait_for_room()
+                    await self._wait_for_memory()
         finally:
             scope.halt()
+
+    async def _wait_for_memory(self) -> None:
+        """Wait while memory is short, but not for ever, as a job has no operator to free any."""
+        memory = self._engine.memory
+        if not await memory.wait_for_room(MEMORY_WAIT_S):
+            raise InputError(
+                f"memory has been short for {MEMORY_WAIT_S:.0f} s, with {memory.used_bytes >> 20:,} "
+                f"of {memory.limit_bytes >> 20:,} MiB in use; resume with a higher --memory"
+            )
 
     def _prepare_schema(self) -> None:
         """Give the writer the declaration, and any fields that an offset of format 1 holds."""
