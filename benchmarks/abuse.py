@@ -64,7 +64,7 @@ WORKFLOW = document(
 class Container:
     """A server whose processes are all killed when their memory together passes the limit."""
 
-    def __init__(self, folder, options):
+    def __init__(self, folder, options, env):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
@@ -77,7 +77,7 @@ class Container:
         self._process = psutil.Popen(
             command,
             cwd=folder,
-            env=os.environ | {"HEADRACE_TOKEN": TOKEN, "XDG_STATE_HOME": folder},
+            env=os.environ | env | {"HEADRACE_TOKEN": TOKEN, "XDG_STATE_HOME": folder},
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
         )
@@ -295,7 +295,9 @@ def main(names):
     passed = []
     for name in names or cases:
         with tempfile.TemporaryDirectory() as folder:
-            server = Container(folder, getattr(cases[name], "server_options", ()))
+            # A case may prepare the folder, and give the server further environment variables.
+            env = getattr(cases[name], "prepare", lambda _: {})(Path(folder))
+            server = Container(folder, getattr(cases[name], "server_options", ()), env)
             try:
                 passed.append(uvloop.run(measure(name, server, folder)))
             finally:
