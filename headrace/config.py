@@ -7,7 +7,7 @@ secrets that its document uses, and `headrace check` needs none.
 """
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,6 @@ from headrace.language import UsageError
 from headrace_broker.config import Placement, PoolConfig, Secret, ServiceConfig
 from headrace_broker.registry import Registry
 from headrace_broker.signatures import no_such
-from headrace_dscl.elements.document import Stream
 from headrace_dscl.errors import InvalidError, Problem, suggest
 from headrace_dscl.network import Network
 from headrace_services.alerting.config import ChannelConfig, OwnAlerts
@@ -29,6 +28,7 @@ from headrace_services.warehouse.messages import Limits
 
 if TYPE_CHECKING:
     from headrace_broker.provision import Provision
+    from headrace_engine.engine import TableReader
     from headrace_services.alerting.channels import Channel
 
 DEFAULT_PATH = Path("headrace.toml")
@@ -155,7 +155,7 @@ class Config(Struct, frozen=True):
 
     def opened_tables(
         self, names: Collection[str], may_come_later: bool = False
-    ) -> dict[str, Callable[[Stream | None], Any]]:
+    ) -> dict[str, TableReader]:
         """Return a loader for each of these tables that is declared.
 
         With `may_come_later`, a table's file need not exist yet, but its folder must.
@@ -167,9 +167,7 @@ class Config(Struct, frozen=True):
                     tables[name] = self._table(name, table, may_come_later)
         return tables
 
-    def _table(
-        self, name: str, given: TableConfig, may_come_later: bool
-    ) -> Callable[[Stream | None], Any]:
+    def _table(self, name: str, given: TableConfig, may_come_later: bool) -> TableReader:
         from headrace_services.connectors import database_table, file_table  # They import Arrow.
 
         connector = Connector(ConnectorConfig(given.url), self.folder)
