@@ -25,6 +25,8 @@ COUNTS = [
     "select len(list(distinct v order by v)) from s",
     "select list_unique(list(v)) from s",
     "select count(*) from (select distinct * exclude (i, o) from s)",
+    "select count(*) from (select distinct columns('v') from s)",
+    "with recursive r as (select v from s union select v from r) select count(*) from r",
     "select count(*) from (select distinct on (v) i from s order by v, i)",
     "select count(*) from (select v from s union select v from s)",
     "select count(*) + 1 from (select v from s except select 7)",

@@ -19,7 +19,7 @@ from headrace_services.warehouse.syntax import Tree
 _OF_DISTINCT_VALUES = "mode", "approx_count_distinct", "entropy"
 _OF_DISTINCT_ITEMS = "list_distinct", "array_distinct", "list_unique", "array_unique", "list_mode"
 _AFTER_GROUPING = "select_list", "having", "qualify", "modifiers"
-_HINT = "group by its text, as in v::text"
+_HINT = "name the columns in place of *, or group by a text, as in v::text"
 
 
 def in_select(editor: Editor, select: Tree) -> None:
@@ -55,6 +55,12 @@ def in_select(editor: Editor, select: Tree) -> None:
         editor.refuse_shapes("group by or distinct", {names[0]: JSON}, _HINT)
 
 
+def is_by_items(select: Tree) -> bool:
+    """Return whether the items of a SELECT may be its keys, as with DISTINCT or GROUP BY ALL."""
+    is_distinct = any(each["type"] == "DISTINCT_MODIFIER" for each in select.get("modifiers", ()))
+    return is_distinct or select.get("aggregate_handling") == "FORCE_AGGREGATES"
+
+
 def in_call(editor: Editor, call: Tree) -> None:
     """Rewrite the PARTITION BY of a call, and the arguments of which it takes the distinct values."""
     name = call["function_name"].lower()
@@ -75,9 +81,11 @@ def in_call(editor: Editor, call: Tree) -> None:
 
 def in_set_operation(editor: Editor, query: Tree) -> None:
     """Rewrite the operands of a UNION, an INTERSECT or an EXCEPT that matches rows."""
-    if query.get("setop_type", "").startswith("UNION") and query.get("setop_all"):
+    is_union = query.get("setop_type", "").startswith("UNION")
+    if (is_union and query.get("setop_all")) or query.get("union_all"):
         return
-    for child in query.get("children", ()):
+    is_recursive = query["type"] == "RECURSIVE_CTE_NODE"
+    for child in (query["left"], query["right"]) if is_recursive else query.get("children", ()):
         outputs = editor.types.outputs_of(child)
         if JSON in outputs.shapes:
             items = (

@@ -60,15 +60,18 @@ class MixedValues:
             if query["type"] == "SELECT_NODE":
                 self._table(query["from_table"], query)
                 scope.enter(query)
+                items = query.get("select_list", [])
+                items[:] = [each for item in items for each in self._expanded(item, query)]
                 if self._uses_json:
                     grouping.in_select(self._editor, query)
-                self._select_list(query.get("select_list", []))
+                self._select_list(items)
                 for clause in "where_clause", "group_expressions", "having", "qualify":
                     self._visit(query.get(clause))
             elif query["type"] == "RECURSIVE_CTE_NODE":
                 self._query(query["left"])
                 scope.define(query["cte_name"], query["left"], query.get("aliases", []))
                 self._query(query["right"])
+                grouping.in_set_operation(self._editor, query)
             else:
                 self._visit(query.get("children"))
                 clauses.check_set_operation(self._editor, query)
@@ -103,7 +106,6 @@ class MixedValues:
 
     def _select_list(self, items: list[Tree]) -> None:
         """Rewrite the items of a SELECT, each of which keeps the name that it would have had."""
-        items[:] = [each for item in items for each in self._expanded(item)]
         for item in items:
             before = deepcopy(item)
             self._visit(item)
@@ -111,10 +113,12 @@ class MixedValues:
                 parts = before.get("column_names")
                 item["alias"] = parts[-1] if parts else self._editor.sql.sql_of_expression(before)
 
-    def _expanded(self, item: Tree) -> list[Tree]:
+    def _expanded(self, item: Tree, select: Tree) -> list[Tree]:
         """Turn an item such as `max(COLUMNS(*))` into one for each column, if any holds JSON."""
         stars = _stars(item)
-        if not syntax.has_star(item) or len(stars) != 1 or stars[0] is item or "alias" in item:
+        if not syntax.has_star(item) or len(stars) != 1 or "alias" in item:
+            return [item]
+        if stars[0] is item and not grouping.is_by_items(select):
             return [item]
         is_unpacked = any(node.get("type") == "OPERATOR_UNPACK" for node in syntax.nodes(item))
         if is_unpacked or not stars[0]["columns"] or "replace_list" in stars[0]:
