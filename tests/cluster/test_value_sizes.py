@@ -12,9 +12,12 @@ from headrace_engine.storage.sqlite import SqliteStore
 LONG = "é" * 2000
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
-async def test_only_the_values_under_the_prefixes_are_listed(request, tmp_path, kind):
-    url = kind == "postgres" and request.getfixturevalue("postgres").url
+@pytest.fixture(params=["sqlite", "postgres"])
+def url(request):
+    return request.param == "postgres" and request.getfixturevalue("postgres").url
+
+
+async def test_only_the_values_under_the_prefixes_are_listed(tmp_path, url):
     owners = ["a/1", "a/2", "b", f"{LONG}x/1", f"{LONG}y/1"]
     async with AsyncExitStack() as stack:
         if url:
