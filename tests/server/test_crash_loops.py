@@ -120,6 +120,7 @@ def test_a_death_that_the_process_sees_coming_is_no_evidence(tmp_path):
     host.is_foreseen = True
     host.live(calling("a", "die"))
     assert [host.live() for _ in range(4)] == [None] * 4
+    assert not (tmp_path / CRASH_FILE).exists()
 
 
 def test_a_garbled_crash_file_does_not_prevent_a_start(tmp_path):

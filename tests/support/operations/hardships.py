@@ -31,7 +31,8 @@ class Hardships:
         self._seen = seen
         self._store = None
         self._fatal_kind = None
-        self._deaths_left = 0
+        self._deaths = 0
+        self._record = None
         self._short_until = 0.0
         self._full_until = 0.0
         for kind, (owner, name) in _FATAL.items():
@@ -42,23 +43,25 @@ class Hardships:
         self._store = store
         self._short_until = 0.0
         self._full_until = 0.0
+        self._record = None
         if is_calm:
-            self._deaths_left = 0
+            self._fatal_kind = None
 
     @property
     def has_fatal_work(self):
-        return self._deaths_left > 0
+        return self._fatal_kind is not None
 
     def attach(self, node):
         self._now = asyncio.get_running_loop().time
         node.engine.memory.is_short = lambda: self._now() < self._short_until
+        self._record = node.engine.crash_guard.record
         self._store._stall = node.stall  # A node does that only for a store of its own.
 
     def draw(self):
         chance = self._rng.random()
-        if chance < 0.025 and not self._deaths_left:
+        if chance < 0.02 and not self.has_fatal_work:
             self._fatal_kind = self._rng.choice(["run", "run", "source", "sink"])
-            self._deaths_left = 2
+            self._deaths = 0
         elif chance > 0.96:
             self._short_until = self._now() + self._rng.choice([1, 10])
             self._seen["memory short"] += 1
@@ -67,12 +70,20 @@ class Hardships:
 
     def _maybe_fatal(self, kind, method):
         def call(*args):
-            if kind == self._fatal_kind and self._deaths_left and not self._store.has_died:
-                self._deaths_left -= 1
+            if kind == self._fatal_kind and self._is_death_due():
+                self._deaths += 1
                 self._store.die()
             return method(*args)
 
         return call
+
+    def _is_death_due(self):
+        """Fatal work kills the process once, and once more when it is on trial."""
+        if self._store.has_died or not self._record:
+            return False
+        suspects = self._record.evidence.suspects
+        computing = self._record.marks.computing() & suspects.keys()
+        return not self._deaths or any(suspects[key].is_on_trial for key in computing)
 
     def _patch_store(self, monkeypatch):
         """Let commits find no room, and let time pass between the small steps of deleting."""
@@ -97,6 +108,8 @@ class Hardships:
     def end_life(self):
         self._full_until = 0.0
         self._store.leave_remains()
+        if self._deaths == 2 or not self._store.has_died:
+            self._fatal_kind = None
 
 
 async def settle_dead_letters(node, model):
