@@ -100,7 +100,7 @@ class Worker:
     ) -> None:
         self._pipe = confinement.pipe
         self._limits = limits
-        settings = {"temp_directory": folder, "enable_external_access": True}
+        settings: dict[str, Any] = {"temp_directory": folder, "enable_external_access": True}
         self._db = db = duckdb.connect(config=duck.SETTINGS | settings)
         self._resources = Resources(db, confinement, folder, limits)
         if segment_store.is_remote:
