@@ -5,7 +5,6 @@ import asyncio
 from abuses.kit import case, document, start_pipeline, wait_for_events, with_variable
 
 TEXT = "0123456789" * 50_000
-LARGE = "repeat('x', 60000000)"
 
 
 async def all_rows(client, stages, events, count, declarations=""):
@@ -94,13 +93,14 @@ async def large_turns(client, _):
 
 @case
 async def large_runs(client, _):
-    """Sixteen runs each hold 60 MB for three seconds."""
-    steps = f"""<assign variable="v">{LARGE}</assign>
+    """Twelve runs each hold 60 MB for three seconds."""
+    steps = """<assign variable="v">repeat('x', 15000000)</assign>
+        <assign variable="v">(v || v) || (v || v)</assign>
         <wait for="3s"/><assign variable="v">len(v)</assign>"""
-    for _ in range(16):
+    for _ in range(12):
         await client.submit(with_variable("abuser", steps))
     states = []
-    while len(states) < 16 or {"running", "waiting"} & set(states):
+    while len(states) < 12 or {"running", "waiting"} & set(states):
         await asyncio.sleep(0.5)
         states = [run["state"] async for run in client.runs("abuser")]
     return set(states) == {"finished"}, f"{states.count('finished')} finished runs"

@@ -5,6 +5,8 @@ branch costs nothing here. Those that have gone are found when a sum seems too l
 """
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -36,7 +38,7 @@ def held_bytes(memory: MemoryBudget) -> int:
     holders = list(_holders.get(memory, ()))
     for sizes in holders:
         sizes.recount_if_due()
-    return sum(sizes.total_bytes for sizes in holders)
+    return sum(sizes.total_bytes + sizes.expected_bytes for sizes in holders)
 
 
 def has_room(memory: MemoryBudget, size_bytes: int) -> bool:
@@ -56,6 +58,7 @@ class VariableSizes:
         "_root",
         "_set_bytes",
         "_stored_bytes",
+        "expected_bytes",
         "total_bytes",
     )
 
@@ -66,6 +69,7 @@ class VariableSizes:
         """None until the stored values have been measured, which most runs never need."""
         self._recount_at = 0.0
         self.total_bytes = 0
+        self.expected_bytes = 0
         self._set_bytes = 0
         self._stored_bytes = 0
         """These two count all that has ever been set, and how much of that is known to be on disk."""
@@ -107,7 +111,17 @@ class VariableSizes:
         """Whether the run may have another large value now. One run always may, so none waits for ever."""
         if has_room(self._memory, size_bytes):
             return True
-        return self is max(_holders[self._memory], key=lambda each: (each.total_bytes, id(each)))
+        return self is max(_holders[self._memory], key=_rank)
+
+    @contextmanager
+    def expecting(self, size_bytes: int) -> Iterator[None]:
+        """Keep room for a value while it is computed, so that not all who wait compute theirs."""
+        self.expected_bytes += size_bytes
+        _holders.setdefault(self._memory, WeakSet()).add(self)
+        try:
+            yield
+        finally:
+            self.expected_bytes -= size_bytes
 
     def measure(self) -> dict[str, int]:
         """Count the values that the run had before it began to execute, unless that is done."""
@@ -151,6 +165,10 @@ class VariableSizes:
                 return False
             tree = tree.children[name]
         return key in tree.values
+
+
+def _rank(sizes: VariableSizes) -> tuple[int, int]:
+    return sizes.total_bytes + sizes.expected_bytes, id(sizes)
 
 
 def _is_variable(tree: StateTree, key: str) -> bool:

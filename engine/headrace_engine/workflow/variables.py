@@ -189,13 +189,13 @@ class Variables:
         if run.variable_sizes.is_ahead_of_disk:
             await run.variable_sizes.await_disk(run.engine.journal, run.tracker.flow.queue)
             run.scope.check()
-        while True:
-            value, size_bytes = scope._conformed(name, await self.evaluate(expression, lookup))
-            if size_bytes < LARGE_BYTES or run.variable_sizes.may_grow(size_bytes):
-                break
+        value, size_bytes = scope._conformed(name, await self.evaluate(expression, lookup))
+        if size_bytes >= LARGE_BYTES and not run.variable_sizes.may_grow(size_bytes):
             del value  # It is computed again, so that those who wait hold nothing.
             while not run.variable_sizes.may_grow(size_bytes):
                 await run.scope.sleep(_ROOM_POLL_S)
+            with run.variable_sizes.expecting(size_bytes):
+                value, size_bytes = scope._conformed(name, await self.evaluate(expression, lookup))
         scope._store(name, value, size_bytes, Provenance(activity, self.inputs_of(expression)))
 
     def _declaring(self, name: str) -> Variables:
