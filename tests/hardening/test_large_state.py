@@ -21,6 +21,7 @@ from headrace_engine.storage.sqlite import SqliteStore
 from headrace_engine.storage.state_cleaner import StateCleaner
 from headrace_engine.streaming import keyed_state
 from headrace_engine.streaming.state_backend import state_table
+from headrace_engine.streaming.transaction import BatchTransaction
 from headrace_engine.tasks import HaltedError, Scope
 from support.world import document, live, open_node
 
@@ -185,6 +186,20 @@ async def test_pipelines_with_backlogs_take_turns(tmp_path, monkeypatch):
         await asyncio.sleep(0.5)
         assert [len(await read(node, f"out{n}")) for n in range(8)] == [200] * 8
     assert max(most) <= 2
+
+
+@pytest.mark.virtual_time
+async def test_an_idle_pipeline_keeps_no_batch(tmp_path):
+    def transactions():
+        gc.collect()
+        return sum(type(each) is BatchTransaction for each in gc.get_objects())
+
+    async with open_node(tmp_path, START) as node:
+        await node.submit(pipeline('<dedupe by="v"/>'))
+        before = transactions()
+        await send(node, "in", [{"v": 1}])
+        assert await read(node, "out") == [{"v": 1}]
+        assert transactions() <= before
 
 
 @pytest.mark.virtual_time

@@ -259,6 +259,7 @@ class PipelineDriver:
             self._in_flight += 1
             self._uncommitted += 1
             self._tasks.spawn(self._run_batch, rows, transaction)
+            del rows, side_rows, transaction  # A pipeline that waits must not keep its last batch.
             if plan.final or self._planner.is_draining:
                 # Only its commit shows whether a stage needs yet another batch.
                 await self._batch_advanced.wait_for(lambda: not self._uncommitted, scope)
