@@ -29,10 +29,10 @@ async def failing_function(client, _):
     """A function raises on every second row."""
     await start_pipeline(client, '<invoke service="s" operation="even"/>')
     began = time.monotonic()
-    await client.publish("abused", [{"n": n} for n in range(2000)])
-    passed, dead = await wait_for_events(client, ["abuser", "dead_letters"], 2000)
-    rate = 2000 / (time.monotonic() - began)
-    return passed == dead == 1000, f"{dead:,} dead letters, at {rate:,.0f} rows a second"
+    await client.publish("abused", [{"n": n} for n in range(10_000)])
+    passed, dead = await wait_for_events(client, ["abuser", "dead_letters"], 10_000)
+    rate = 10_000 / (time.monotonic() - began)
+    return passed == dead == 5000, f"{dead:,} dead letters, at {rate:,.0f} rows a second"
 
 
 @case
