@@ -20,7 +20,7 @@ from headrace_broker.transports.link import hosted
 from headrace_broker.transports.local import LocalEndpoint
 from headrace_engine.streaming import single_rows
 from support import world as worlds
-from support.world import CrashError, activity, assert_accounted_for, document
+from support.world import CrashError, activity, assert_accounted_for, document, open_node
 
 ROWS = 80
 
@@ -166,6 +166,27 @@ def test_no_row_gets_a_second_key_after_a_crash(world, serve):
     assert outcome(world) == EVEN_AND_ODD
     assert max(map(len, keys.values())) == 2
     assert all(len(set(each)) == 1 for each in keys.values())
+
+
+@pytest.mark.virtual_time
+async def test_after_a_batch_with_many_bad_rows_the_next_is_not_halved(tmp_path):
+    sizes = []
+    service = headrace.Service("s")
+
+    @service.operation
+    async def o(rows):
+        sizes.append(len(rows))
+        if any(row["i"] % 2 for row in rows):
+            raise headrace.Rejected("odd")
+        return rows
+
+    async with open_node(tmp_path, "2027-01-01T00:00:00Z", {"s": service}) as node:
+        await node.submit(pipeline())
+        for _ in range(2):
+            sizes.clear()
+            await node.streams.publish("in", b"".join(b'{"i":%d}\n' % i for i in range(ROWS)))
+            await asyncio.sleep(60)
+    assert sizes == [ROWS] + [1] * ROWS
 
 
 @asynccontextmanager

@@ -70,6 +70,8 @@ class InvokeOperator:
         self.sequencer = Sequencer()
         self.detector = PoisonRowDetector()
         self.row_retries = RowRetryBudget()
+        self.sends_single_rows = False
+        """Whether the latest batch had many bad rows, and could send single rows together."""
         self.call_slots = asyncio.Semaphore(stage.concurrency)
         self._last_called = -1
         """The `sequence` of the newest batch that has made all its calls."""
@@ -165,7 +167,8 @@ class _BatchCalls:
         self._queue: deque[Piece] = deque()
         self._finished: dict[int, _Finished] = {}
         """By the index of the piece's first row."""
-        self._failure_rate = FailureRate()
+        self._failure_rate = FailureRate(was_high=operator.sends_single_rows)
+        self._sender.has_json_replies = operator.sends_single_rows
         self._workers = 0
         self._suspects = 0
         """How many workers are retrying a piece that may be a poison row."""
@@ -195,6 +198,9 @@ class _BatchCalls:
             self._add_workers()
 
         await self._tasks.run(start_workers)
+        self._operator.sends_single_rows = (
+            self._failure_rate.is_high and self._single_rows.is_usable
+        )
 
     def _check_single_call(self) -> None:
         """Raise if the rows cannot go out in the one call that `each="all"` asks for."""

@@ -19,9 +19,18 @@ _FEW_ROWS = 4
 class FailureRate:
     """The share of a batch's finished rows that have failed."""
 
-    def __init__(self) -> None:
+    def __init__(self, was_high: bool = False) -> None:
+        """`was_high` is `is_high` of the batch before."""
+        self._was_high = was_high
         self._finished = 0
         self._failed = 0
+
+    @property
+    def is_high(self) -> bool:
+        """Whether bad rows are common. Until enough rows have finished, the batch before decides."""
+        if self._failed >= _EVIDENCE_ROWS:
+            return self._failed >= self._finished * _COMMON_SHARE
+        return self._was_high and self._finished * _COMMON_SHARE < _EVIDENCE_ROWS
 
     def record_success(self, row_count: int) -> None:
         self._finished += row_count
@@ -35,12 +44,11 @@ class FailureRate:
 
         `are_rows_cheap` says that many single rows can share a request (`single_rows.py`).
         """
+        if are_rows_cheap and self.is_high and row_count <= _CHEAP_PARTS_MAX:
+            return max(row_count, 2)
         if self._failed < _EVIDENCE_ROWS:
             return 2
-        is_common = self._failed >= self._finished * _COMMON_SHARE
-        if row_count <= _FEW_ROWS or (
-            are_rows_cheap and is_common and row_count <= _CHEAP_PARTS_MAX
-        ):
+        if row_count <= _FEW_ROWS:
             return max(row_count, 2)
         expected_bad = row_count * self._failed / self._finished
         parts = min(round(expected_bad * _PARTS_PER_BAD_ROW), row_count)
