@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import weakref
 from collections import Counter
 
 import pytest
@@ -179,3 +180,24 @@ async def test_an_operation_that_hangs_uses_up_only_its_own_threads(monkeypatch)
         assert await call("one") == 1
     finally:
         released.set()
+
+
+class Value(dict):
+    """A value that can be referred to weakly."""
+
+
+@pytest.mark.virtual_time
+async def test_the_tree_of_a_run_that_leaves_memory_is_freed_over_many_iterations(tmp_path):
+    async with open_node(tmp_path, START) as node:
+        run = node.runs.live[(await node.submit(document('<wait for="1s"/>')))["id"]]
+        alive = weakref.WeakValueDictionary()
+        for n in range(20_000):
+            run.tree.child("large").values[str(n)] = alive[n] = Value()
+        await node.runs.settled(run)
+        del run
+        counts = [len(alive)]
+        for _ in range(100):
+            await asyncio.sleep(0)
+            counts.append(len(alive))
+        assert counts[-1] == 0
+        assert len(set(counts)) > 3
