@@ -43,7 +43,7 @@ class SegmentStoreError(StoreError):
 
 
 class StoreFullError(StoreError):
-    """The disk had no room for a step of deleting. That step was rolled back, and the store goes on."""
+    """The disk had no room for a transaction. That was rolled back, and the store can go on."""
 
 
 class RunRecord(NamedTuple):
