@@ -30,7 +30,7 @@ class Hardships:
         self._step_rng = random.Random(seed)
         self._seen = seen
         self._store = None
-        self._fatal_kind = None
+        self._fatal_kind = None if seed % 5 else "run"  # Chance alone might never isolate one.
         self._deaths = 0
         self._record = None
         self._short_until = 0.0
