@@ -65,3 +65,15 @@ def test_a_result_may_be_nested_100_deep_and_no_more(world, text):
     assert [row["s"] for row in world.rows("out")] == [nested(100), None]
     reasons = [letter["reason"] for letter in world.rows("dead_letters")]
     assert ["nested more than 100 deep" in reason for reason in reasons] == [True, True]
+
+
+@pytest.mark.parametrize(("count", "lengths"), [(5000, [5002]), (1_500_000_000, [])])
+def test_the_constant_argument_of_an_aggregate_has_the_limits_of_any_expression(
+    world, count, lengths
+):
+    world.feed("in", [{"s": "a"}, {"s": "b"}])
+    aggregate = f"""<aggregate name="n">len(string_agg(s, repeat('x', {count})))</aggregate>"""
+    world.run(pipeline(f'<window size="1d">{aggregate}</window>'))
+    assert [row["n"] for row in world.rows("out")] == lengths
+    reasons = [letter["reason"] for letter in world.rows("dead_letters")]
+    assert ["the limit on memory" in reason for reason in reasons] == [True, True] * (not lengths)

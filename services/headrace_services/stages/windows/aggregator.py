@@ -65,6 +65,7 @@ class Aggregator:
         self._keys = [f"k{index}" for index in range(len(spec.by))]
         self._time = spec.time.lower()
         self._input_names: dict[Node, str] = {}
+        self._costly_constants: list[Node] = []
         self.calls: dict[Node, str] = {}
         """Each distinct aggregate call over the inputs, and the column that holds its value."""
         inputs: dict[str, Expression] = {}
@@ -79,6 +80,10 @@ class Aggregator:
                 self._numeric_inputs.append(input_name)
                 if paths.parts_of(written):
                     inputs[_AS_WRITTEN + input_name] = Expression(inputs[input_name].text, written)
+        # A costly constant is computed with its call, in the server. The sandbox tries it first.
+        for index, constant in enumerate(self._costly_constants):
+            length = Node("call", (Node("cast", (constant,), "VARCHAR"),), "length")
+            inputs[f"tried {index}"] = Expression("an aggregate's constant argument", length)
         self.inputs = inputs_of(spec.by, spec.time, **inputs)
         self.outputs = Fragment(columns=outputs, keep=(*spec.by, *BOUNDS, *outputs, "revision"))
         self._in_order = not (spec.slide_s or spec.gap_s)
@@ -140,6 +145,8 @@ class Aggregator:
         for index, arg in enumerate(args):
             is_constant = not any(part.op == "name" for part in arg.walk())
             if index and is_constant:
+                if Expression("", arg).cost is None:
+                    self._costly_constants.append(arg)
                 extracted.append(arg)
                 continue
             if index < call.arity and takes_only_numbers(call.name, index) and arg.op != "time":
