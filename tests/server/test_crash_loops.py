@@ -208,7 +208,7 @@ tables.t.url = "t.jsonl"
         ("headrace_services.connectors.files.single_file:SingleFile._render", {"way": "sink"}),
         ("headrace_engine.log.compaction:_encode", {"stream": "in"}),
         ("headrace_services.connectors.file_table:FileTable.__call__", {"table": "t"}),
-        ("headrace_engine.workflow.variables:Variables.set", {"activity": "composition"}),
+        ("headrace_engine.workflow.variables:Variables.evaluate", {"activity": "composition"}),
         ("headrace_engine.runtime.repository:RunRepository.network_of", {"document": "d"}),
         ("headrace.node.retention:Retention.sweep", {"task": "retention"}),
     ],
