@@ -28,11 +28,11 @@ async def large_results(client, _):
 
 @case
 async def copied_variable(client, _):
-    """A variable of half a megabyte is copied into 2,000 rows, and then into an aggregate."""
+    """A variable of half a megabyte is copied into an aggregate's 1,000 inputs, and 1,000 rows."""
     variable = f'<variables><variable name="v"><value>{TEXT}</value></variable></variables>'
-    stages = """<derive name="s">$v</derive>
-        <window size="1s" by="n"><aggregate name="m">len(max($v)) + sum(len(s))</aggregate></window>"""
-    return await all_rows(client, stages, numbered(2000), 2000, variable)
+    window = """<window size="1s"><aggregate name="m">len(max($v))</aggregate></window>"""
+    stages = f'<parallel>{window}</parallel><derive name="s">$v</derive><emit to="large"/>'
+    return await all_rows(client, stages, numbered(1000), 1000, variable)
 
 
 @case
