@@ -91,7 +91,7 @@ class Engine:
         self.store = journal.store
         self.broker = broker
         self.memory = broker.memory
-        self.admission = BatchAdmission(self.memory.limit_bytes)
+        self.admission = BatchAdmission(self.memory)
         self.state_cleaner = StateCleaner(journal)
         self.incidents = incidents
         self.crash_guard = CrashGuard(options.crash_record, incidents, journal, options.now)

@@ -2,7 +2,8 @@
 
 A job gets a *first try*, with a small allowance of memory and a short time, which are enough for
 nearly all. One that needs more is started again as a *long* job, with the full allowance. Long jobs
-always leave room for a first try, so those that run away cannot keep the others waiting for long.
+leave room for a first try, so those that run away cannot keep the others waiting for long. Only a
+share that is less than the two smallest allowances together has no such room.
 
 Both allowances follow from the budget alone. So load decides when a job runs, and never whether it
 succeeds. Each of the two lanes is a fair queue among pipelines, runs and clients.

@@ -27,6 +27,8 @@ from headrace_broker.memory import usage
 _NICER_BY = 5
 """Workers yield the cores to the server, from their imports on."""
 _IDLE_MAX = 8
+KILLS_FORGIVEN = 2
+"""How often a long job starts again after SIGKILL. No limit of its own sends that signal."""
 _IN_USE_S = 2.0
 """A worker that had a job this recently is likely to get another."""
 _FRUGAL_ENVIRONMENT = {

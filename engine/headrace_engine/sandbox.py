@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 from headrace_engine.process_pool import ProcessPool, unless_halted
-from headrace_engine.processes import DiedError, WorkerKind
+from headrace_engine.processes import KILLS_FORGIVEN, DiedError, WorkerKind
 from headrace_engine.tasks import Scope
 
 TIME_MAX_S = 10.0
@@ -27,6 +27,10 @@ _WORKER = WorkerKind("headrace_engine.rows.sandbox_worker")
 
 class OverrunError(Exception):
     """A job has passed the limit on time or on memory. The message names that limit."""
+
+
+class _KilledError(OverrunError):
+    """Something outside has killed a worker, as the kernel does when others have filled the memory."""
 
 
 class Done[T](NamedTuple):
@@ -50,6 +54,9 @@ class Sandbox:
         """Give a job a first try, and if need be run it again with the full time and memory."""
         with suppress(OverrunError):
             return await self.run_briefly(job, scope)
+        for _ in range(KILLS_FORGIVEN):
+            with suppress(_KilledError):
+                return await unless_halted(scope, self._run(job, scope, is_long=True))
         return await unless_halted(scope, self._run(job, scope, is_long=True))
 
     async def _run[T](self, job: Callable[[], T], scope: Scope, is_long: bool) -> Done[T]:
@@ -78,6 +85,10 @@ class Sandbox:
 def _overrun(death: DiedError, time_s: float, allowance_bytes: int) -> OverrunError:
     if death.status == -signal.SIGPROF:
         return OverrunError(f"it takes over {time_s:g} s, the limit on time")
+    if death.status == -signal.SIGKILL:
+        return _KilledError(
+            "its process was killed, perhaps because --memory is more than there is"
+        )
     message = f"it needs over {allowance_bytes >> 20:,} MiB, the limit on memory"
     if allowance_bytes < MEMORY_BYTES_MAX:
         message += ", which is a share of --memory"

@@ -7,6 +7,7 @@ sender back. A small body does not count, so commands and single events never wa
 
 import asyncio
 import io
+from contextlib import suppress
 
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
@@ -20,6 +21,7 @@ from headrace_services.ingest import body_memory
 
 BODY_BYTES_MAX = 64 * 2**20
 TRANSFER_TIMEOUT_S = 30
+SMALL_BODY_BYTES = 2**20
 
 
 def transfer_for(request: web.Request, memory: MemoryBudget, is_publish: bool) -> Transfer:
@@ -29,7 +31,8 @@ def transfer_for(request: web.Request, memory: MemoryBudget, is_publish: bool) -
     if is_publish:
         body_bytes = BODY_BYTES_MAX if is_packed else sent_bytes
         bytes_max = body_memory.bytes_max(body_bytes, request.content_type)
-        return Transfer(memory, bytes_max, can_be_refused=True)
+        is_likely_small = (request.content_length or 0) <= SMALL_BODY_BYTES
+        return Transfer(memory, bytes_max, can_be_refused=True, is_likely_small=is_likely_small)
     return Transfer(memory, sent_bytes + BODY_BYTES_MAX if is_packed else sent_bytes)
 
 
@@ -63,6 +66,8 @@ async def _receive(request: web.Request, transfer: Transfer) -> bytes:
             if size_bytes > FREE_BYTES:
                 left_s = (timeout.when() or 0) - now()
                 timeout.reschedule(None)
+                if size_bytes > SMALL_BODY_BYTES:
+                    await transfer.become_large()
                 await transfer.grow_to(size_bytes)
                 timeout.reschedule(now() + left_s)
             body.write(part)
@@ -70,13 +75,18 @@ async def _receive(request: web.Request, transfer: Transfer) -> bytes:
 
 
 async def _unpack(body: bytes, applied: list[str], transfer: Transfer, engine: Engine) -> bytes:
-    """Undo a body's codings. Its size is known only afterwards, so the most is held meanwhile."""
+    """Undo a body's codings. Its size is known only afterwards, so ever larger limits are tried."""
     if len(body) <= FREE_BYTES:
-        try:
+        with suppress(web.HTTPRequestEntityTooLarge):
             return codings.unpack(body, applied, FREE_BYTES)
-        except web.HTTPRequestEntityTooLarge:
-            pass
-    await transfer.grow_to(len(body) + BODY_BYTES_MAX)
-    body = await transfer.covering(engine.work(codings.unpack, body, applied, BODY_BYTES_MAX))
-    transfer.shrink_to(len(body))
-    return body
+
+    async def unpack_within(bytes_max: int) -> bytes:
+        await transfer.grow_to(len(body) + bytes_max)
+        unpacked = await transfer.covering(engine.work(codings.unpack, body, applied, bytes_max))
+        transfer.shrink_to(len(unpacked))
+        return unpacked
+
+    if len(body) <= SMALL_BODY_BYTES:
+        with suppress(web.HTTPRequestEntityTooLarge):
+            return await unpack_within(2 * SMALL_BODY_BYTES)
+    return await unpack_within(BODY_BYTES_MAX)

@@ -9,7 +9,7 @@ from headrace.node.holds import RetentionHolds
 from headrace.node.receipts import Receipts
 from headrace.runtime import Runtime
 from headrace.schemas.streams import Stream, StreamField, StreamSummary
-from headrace_broker.memory.transfers import FREE_BYTES, Transfer
+from headrace_broker.memory.transfers import FREE_BYTES, SMALL_BYTES, Transfer
 from headrace_engine.rows import event_json, tables
 from headrace_engine.stages import BUILT_IN
 from headrace_engine.tasks import Scope
@@ -77,7 +77,11 @@ class Streams:
             return await self._store(writer, body, media_type, key, attributes, charset, None)
 
         bytes_max = body_memory.bytes_max(len(body), media_type)
-        with transfer or Transfer(self._engine.memory, bytes_max, can_be_refused=True) as held:
+        is_likely_small = len(body) <= SMALL_BYTES
+        transfer = transfer or Transfer(
+            self._engine.memory, bytes_max, can_be_refused=True, is_likely_small=is_likely_small
+        )
+        with transfer as held:
             if len(body) > FREE_BYTES:
                 await held.grow_to(body_memory.decoding_bytes(len(body)))
             storing = self._store(writer, body, media_type, key, attributes, charset, held)

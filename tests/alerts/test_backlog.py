@@ -98,6 +98,20 @@ def test_refused_notices_that_fill_memory_do_not_block_the_backlog(tmp_path):
     SystemClock(tmp_path).run(scenario)
 
 
+def test_a_notice_that_may_have_arrived_is_still_known_as_such_in_the_backlog(tmp_path):
+    async def scenario(node):
+        async with opened(node, Receiver(lambda key: "timeout")) as box:
+            add(box, ["first"], range(IN_MEMORY))
+            add(box, ["second"], range(IN_MEMORY))
+            while any(notice.event.key["k"] == "first" for notice in box):
+                await asyncio.sleep(0.1)
+            discarded = [each async for part in box.discard() for each in part]
+        of_first = [each for each in discarded if each.notice.event.key["k"] == "first"]
+        assert [each.may_have_arrived for each in of_first] == [True] * IN_MEMORY
+
+    SystemClock(tmp_path).run(scenario)
+
+
 def test_discarding_empties_the_backlog_too(tmp_path):
     async def scenario(node):
         receiver = Receiver(lambda key: "unavailable")

@@ -11,6 +11,7 @@ from contextlib import closing
 import pytest
 
 from headrace.language import VOCABULARY
+from headrace_broker.memory.budget import MemoryBudget
 from headrace_broker.memory.limit import available_bytes
 from headrace_engine import admission
 from headrace_engine.log.streams import Stream
@@ -23,6 +24,7 @@ from headrace_engine.streaming import keyed_state
 from headrace_engine.streaming.state_backend import state_table
 from headrace_engine.streaming.transaction import BatchTransaction
 from headrace_engine.tasks import HaltedError, Scope
+from support.memory import MIB, Gauge
 from support.world import document, live, open_node
 
 START = "2026-03-01T12:00:00Z"
@@ -204,7 +206,7 @@ async def test_an_idle_pipeline_keeps_no_batch(tmp_path):
 
 @pytest.mark.virtual_time
 async def test_a_small_batch_passes_large_ones_and_a_tiny_one_never_waits():
-    queue = admission.BatchAdmission(16 * FULL)
+    queue = admission.BatchAdmission(MemoryBudget(16 * FULL))
     first = await queue.admit(FULL, Scope())
     large = asyncio.create_task(queue.admit(FULL, Scope()))
     small = asyncio.create_task(queue.admit(FULL // 16, Scope()))
@@ -221,7 +223,7 @@ async def test_a_small_batch_passes_large_ones_and_a_tiny_one_never_waits():
 
 @pytest.mark.virtual_time
 async def test_neither_a_stalled_batch_nor_a_halted_one_blocks_the_others():
-    queue = admission.BatchAdmission(16 * FULL)
+    queue = admission.BatchAdmission(MemoryBudget(16 * FULL))
     await queue.admit(FULL, Scope())
     scope = Scope()
     halted = asyncio.create_task(queue.admit(FULL, scope))
@@ -231,6 +233,31 @@ async def test_neither_a_stalled_batch_nor_a_halted_one_blocks_the_others():
         await halted
     async with asyncio.timeout(1.5 * admission.STALLED_S):
         assert await queue.admit(FULL, Scope())
+
+
+@pytest.mark.virtual_time
+async def test_stalled_batches_stop_piling_up_when_memory_is_tight(monkeypatch):
+    gauge = Gauge(monkeypatch)
+    queue = admission.BatchAdmission(MemoryBudget(1024 * MIB))
+    stalled = []
+
+    async def call_a_dead_service():
+        stalled.append(await queue.admit(8 * MIB, Scope(), makes_calls=True))
+        gauge.used_mib += 32
+
+    waiting = [asyncio.create_task(call_a_dead_service()) for _ in range(100)]
+    await asyncio.sleep(1000)
+    assert len(stalled) == 20
+    async with asyncio.timeout(1.5 * admission.STALLED_S):
+        queue.release(await queue.admit(8 * MIB, Scope()))
+
+    await gauge.set(0)
+    for ticket in stalled[:20]:
+        queue.release(ticket)
+    await asyncio.sleep(1000)
+    assert len(stalled) == 40
+    for task in waiting:
+        task.cancel()
 
 
 def test_a_large_document_is_cached_only_while_there_is_room():

@@ -1,18 +1,23 @@
 """An expression that runs away harms only the rows, or the activity, that make it do so."""
 
 import asyncio
+import os
 import signal
 from contextlib import suppress
+from functools import partial
 
 import psutil
 import pyarrow as pa
 import pytest
 
+from headrace_broker.memory.budget import MemoryBudget
 from headrace_dscl.expressions import Expression
 from headrace_engine import sandbox
+from headrace_engine.process_pool import ProcessPool
 from headrace_engine.rows import projection, value_sizes
 from headrace_engine.rows.tables import stamped
 from headrace_engine.stages import Fragment
+from headrace_engine.tasks import Scope
 from support.server import Server
 from support.shell import wait_until
 from support.world import assert_accounted_for, document
@@ -155,3 +160,17 @@ threading.Thread(target=threading.Event().wait).start()
     server = Server(shell).start()
     server.process.send_signal(signal.SIGTERM)
     assert server.process.wait(30) == 1
+
+
+async def test_a_job_whose_worker_is_killed_from_outside_starts_again(tmp_path):
+    tries = tmp_path / "tries"
+    box = sandbox.Sandbox(ProcessPool(MemoryBudget().workers))
+
+    def killed(times):
+        script = f"echo >> {tries}; [ $(wc -l < {tries}) -gt {times} ] || kill -9 $PPID"
+        tries.write_text("")
+        return partial(os.system, script)
+
+    assert (await box.run(killed(3), Scope())).value == 0
+    with pytest.raises(sandbox.OverrunError, match="its process was killed"):
+        await box.run(killed(4), Scope())

@@ -1,6 +1,7 @@
 """The budget of memory: its limit, what gives way to it, and what waits or is refused."""
 
 import asyncio
+import gzip
 from contextlib import asynccontextmanager
 
 import psutil
@@ -197,6 +198,26 @@ async def test_the_client_repeats_what_a_shortage_has_refused(tmp_path, gauge, m
         await api.publish("s", events)
         assert answers == [(503, "0")] * 3
         assert node.engine.log["s"].head.end_offset == len(events)
+
+
+async def test_a_small_packed_body_passes_slow_transfers_and_a_large_one_waits(tmp_path, gauge):
+    async with serving(tmp_path) as (node, api):
+        memory = node.engine.memory
+
+        async def publish(body):
+            headers = {"Content-Type": "application/x-ndjson", "Content-Encoding": "gzip"}
+            url = f"{api.url}/v1/streams/s/events"
+            async with api._session.post(url, data=gzip.compress(body), headers=headers) as reply:
+                return (await reply.json())["accepted"]
+
+        with Transfer(memory, 100 * MIB) as slow:
+            await slow.grow_to(100 * MIB)
+            large = asyncio.create_task(publish(SMALL * 40))
+            async with asyncio.timeout(60):
+                assert await publish(SMALL * 2) == 2 * SMALL.count(b"\n")
+            assert not large.done()
+        assert await large == 40 * SMALL.count(b"\n")
+        assert memory.transfers.held_bytes == memory.small_transfers.held_bytes == 0
 
 
 async def test_a_request_that_waits_for_its_run_holds_no_reservation(tmp_path, gauge):

@@ -9,7 +9,9 @@ from headrace_broker.memory.limit import available_bytes
 from headrace_broker.memory.reservations import Pool
 
 _TRANSFER_SHARE = 0.25
+_SMALL_TRANSFER_SHARE = 1 / 32
 _WORKER_SHARE = 0.4
+_TIGHT_ABOVE = 0.6
 _RECLAIM_ABOVE = 0.7
 _SHORT_ABOVE = 0.85
 """The rest is for the work under way, which must finish for memory to come back."""
@@ -27,6 +29,8 @@ class MemoryBudget:
         self.limit_bytes = limit_bytes or available_bytes()
         self.transfers = Pool(int(self.limit_bytes * _TRANSFER_SHARE), self.is_short)
         """For the bodies of requests, and the replies of services."""
+        self.small_transfers = Pool(int(self.limit_bytes * _SMALL_TRANSFER_SHARE), self.is_short)
+        """For bodies that are small so far, but whose final size is unknown."""
         self.workers = Pool(int(self.limit_bytes * _WORKER_SHARE), self.is_short)
         """For the jobs of worker processes: queries, and costly expressions."""
         self.used_bytes = 0
@@ -46,6 +50,10 @@ class MemoryBudget:
                 self._measure()
         return self.used_bytes > self.limit_bytes * _SHORT_ABOVE
 
+    def is_tight(self) -> bool:
+        """Return whether to avoid taking memory that may be held for long. This precedes a shortage."""
+        return self.is_short() or self.used_bytes > self.limit_bytes * _TIGHT_ABOVE
+
     async def wait_for_room(self, limit_s: float = math.inf) -> bool:
         """Apply backpressure: wait until memory is not short. Return False if the time runs out."""
         give_up_at = time.monotonic() + limit_s
@@ -60,4 +68,5 @@ class MemoryBudget:
         own_bytes = usage.own_bytes()
         worker_bytes = usage.worker_bytes()
         self.used_bytes = own_bytes + worker_bytes
-        return own_bytes + self.transfers.held_bytes + max(worker_bytes, self.workers.held_bytes)
+        transfer_bytes = self.transfers.held_bytes + self.small_transfers.held_bytes
+        return own_bytes + transfer_bytes + max(worker_bytes, self.workers.held_bytes)

@@ -245,7 +245,9 @@ class PipelineDriver:
             size_bytes = self._planner.expected_bytes(self._sizer.rows_max)
             if size_bytes > TINY_BYTES:
                 size_bytes += self._state_bytes // GROWTH
-            self._tickets[number] = await self._engine.admission.admit(size_bytes, scope)
+            self._tickets[number] = await self._engine.admission.admit(
+                size_bytes, scope, self._makes_calls
+            )
 
             key = batch_key(number)
             was_in_flight = key in tree.children

@@ -180,6 +180,8 @@ class Outbox:
 
         self._memory_bytes = 0
         self._backlog = Backlog(engine, tree)
+        self._unanswered: set[Hashable] = set()
+        """The subjects that were moved to the backlog while a message may have arrived."""
         self._backlog_lock = asyncio.Lock()
         self._has_room = asyncio.Event()
         self._loader: asyncio.Task[None] | None = None
@@ -219,7 +221,8 @@ class Outbox:
             yield self._discard_memory()
             while left > 0 and (taken := await self._backlog.take()):
                 left -= len(taken)
-                yield [Discarded(notice, False) for _, notice in taken]
+                yield [Discarded(each, each.subject in self._unanswered) for _, each in taken]
+            self._unanswered.clear()
         self._has_room.set()
 
     def _discard_memory(self) -> list[Discarded]:
@@ -303,6 +306,8 @@ class Outbox:
             if subject.timer:
                 subject.timer.cancel()
             del self._subjects[subject.name]
+            if subject.may_have_arrived:
+                self._unanswered.add(subject.name)
             for key, notice in subject.notices:
                 self._memory_bytes -= _size_bytes(notice)
                 self._tree.drop(key)
@@ -314,6 +319,8 @@ class Outbox:
         is_new = name not in self._subjects
         if is_new:
             self._subjects[name] = _Subject(name)
+            self._subjects[name].may_have_arrived = name in self._unanswered
+            self._unanswered.discard(name)
         subject = self._subjects[name]
         subject.notices.append((key, notice))
         subject.syncs_before = self._syncs_begun

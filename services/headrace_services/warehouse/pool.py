@@ -18,7 +18,7 @@ import msgspec
 
 from headrace_dscl.errors import InvalidError
 from headrace_engine.process_pool import Lease, ProcessPool
-from headrace_engine.processes import DiedError, WorkerKind, idle_workers
+from headrace_engine.processes import KILLS_FORGIVEN, DiedError, WorkerKind, idle_workers
 from headrace_engine.storage.segment_store import SegmentStore
 from headrace_engine.storage.spilling import SpillSpace, has_spilled
 from headrace_services.warehouse.messages import Allowance, Limits, Needs, Refusal, Request, encode
@@ -48,6 +48,10 @@ class DiskFullError(OutgrownError):
             "the query does not fit in memory, and the disk has too little room for the rest",
             "ask for less, or free some space; a query may use half of what is free beyond the reserve",
         )
+
+
+class _KilledError(OutgrownError):
+    """Something outside has killed a worker, as the kernel does when others have filled the memory."""
 
 
 class Supplier(Protocol):
@@ -116,6 +120,7 @@ class Pool:
     async def _run(
         self, request: bytes, supplier: Supplier, client: Hashable, is_long: bool
     ) -> AsyncGenerator[bytes]:
+        kills_left = KILLS_FORGIVEN if is_long else 0
         while True:
             try:
                 async with self.processes.lease(
@@ -124,12 +129,17 @@ class Pool:
                     with self.space.quota() if self.space and is_long else nullcontext(0) as quota:
                         query = _Try(self, lease, is_long)
                         part = await query.begin(request, supplier, quota)
+                        kills_left = 0  # What has been yielded cannot be taken back.
                         while part is not None:
                             yield part
                             part = await query.next_part()
                 return
             except _NotReadyError as error:
                 await error.preparing
+            except _KilledError:
+                if not kills_left:
+                    raise
+                kills_left -= 1
 
     def close(self) -> None:
         idle_workers.discard(self._kind)
@@ -213,6 +223,11 @@ class _Try:
             message = f"the query took over {self._pool.limits.timeout}"
             return OverdueError(
                 message, "ask for less, or raise timeout in [query] of headrace.toml"
+            )
+        if death.status == -signal.SIGKILL:
+            return _KilledError(
+                "the query's process was killed",
+                "try again, and see that --memory is not more than there is",
             )
         return self._outgrown("the query's process died, most likely for want of memory")
 
