@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from headrace_broker.faults import failed
-from headrace_broker.memory.reservations import Pool, Reservation
+from headrace_broker.memory.reservations import MemoryPool, Reservation
 from headrace_broker.queueing import resolve
 from headrace_engine.fair_queue import Account, FairQueue, Grant
 from headrace_engine.processes import DiedError, WorkerKind, WorkerProcess, idle_workers
@@ -105,7 +105,7 @@ class Lease:
 class ProcessPool:
     """Lends workers to the sandbox and to the warehouse."""
 
-    def __init__(self, memory: Pool) -> None:
+    def __init__(self, memory: MemoryPool) -> None:
         self._memory = memory
         self._small_bytes = max(int(memory.size_bytes * _SMALL_SHARE), SMALL_BYTES_MIN)
         self._full_bytes = max(memory.size_bytes - self._small_bytes, FULL_BYTES_MIN)

@@ -6,7 +6,7 @@ import time
 
 from headrace_broker.memory import usage
 from headrace_broker.memory.limit import available_bytes
-from headrace_broker.memory.reservations import Pool
+from headrace_broker.memory.reservations import MemoryPool
 
 _TRANSFER_SHARE = 0.25
 _SMALL_TRANSFER_SHARE = 1 / 32
@@ -27,11 +27,13 @@ class MemoryBudget:
 
     def __init__(self, limit_bytes: int | None = None) -> None:
         self.limit_bytes = limit_bytes or available_bytes()
-        self.transfers = Pool(int(self.limit_bytes * _TRANSFER_SHARE), self.is_short)
+        self.transfers = MemoryPool(int(self.limit_bytes * _TRANSFER_SHARE), self.is_short)
         """For the bodies of requests, and the replies of services."""
-        self.small_transfers = Pool(int(self.limit_bytes * _SMALL_TRANSFER_SHARE), self.is_short)
+        self.small_transfers = MemoryPool(
+            int(self.limit_bytes * _SMALL_TRANSFER_SHARE), self.is_short
+        )
         """For bodies that are small so far, but whose final size is unknown."""
-        self.workers = Pool(int(self.limit_bytes * _WORKER_SHARE), self.is_short)
+        self.workers = MemoryPool(int(self.limit_bytes * _WORKER_SHARE), self.is_short)
         """For the jobs of worker processes: queries, and costly expressions."""
         self.used_bytes = 0
         """What the process and its workers held when they were last measured."""

@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Self
 
 
-class Pool:
+class MemoryPool:
     """A share of the memory budget. It counts the bytes that its reservations hold."""
 
     def __init__(self, size_bytes: int, is_short: Callable[[], bool]) -> None:
@@ -38,7 +38,7 @@ class Pool:
 class Reservation:
     """One request's share of a pool. As a context manager, it releases that at the end."""
 
-    def __init__(self, pool: Pool, bytes_max: int) -> None:
+    def __init__(self, pool: MemoryPool, bytes_max: int) -> None:
         """`bytes_max` is the most that will be held. One larger than the pool has it alone."""
         self._pool = pool
         self.bytes_max = bytes_max

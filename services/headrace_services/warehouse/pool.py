@@ -71,7 +71,7 @@ class _NotReadyError(Exception):
         self.preparing = preparing
 
 
-class Pool:
+class QueryRunner:
     """The workers of one warehouse."""
 
     def __init__(
@@ -148,7 +148,7 @@ class Pool:
 class _Try:
     """The server's side of the protocol (`messages.py`), for one try of one query."""
 
-    def __init__(self, pool: Pool, lease: Lease, is_long: bool) -> None:
+    def __init__(self, pool: QueryRunner, lease: Lease, is_long: bool) -> None:
         self._pool = pool
         self._lease = lease
         self._is_long = is_long

@@ -29,7 +29,7 @@ from headrace_engine.stages import BUILT_IN
 from headrace_engine.storage import StoreError
 from headrace_engine.workflow.ports import Requester
 from headrace_services.warehouse.messages import CubePlan, Format, Limits, Request
-from headrace_services.warehouse.pool import DiskFullError, OverdueError, Pool
+from headrace_services.warehouse.pool import DiskFullError, OverdueError, QueryRunner
 from headrace_services.warehouse.sources import BacklogError, Sources, TableVersions
 from headrace_services.warehouse.spool import spooled
 
@@ -61,7 +61,9 @@ class Warehouse:
     def __init__(self, engine: Engine, catalog: Catalog, limits: Limits) -> None:
         self._engine = engine
         self._catalog = catalog
-        self._pool = Pool(engine.processes, engine.store.segments, limits, engine.spill_space)
+        self._pool = QueryRunner(
+            engine.processes, engine.store.segments, limits, engine.spill_space
+        )
         self._table_versions = TableVersions()
         self._views: dict[tuple[str, str], _CachedView] = {}
         """By the name of the view and the digest of the requester's document."""
