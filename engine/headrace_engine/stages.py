@@ -25,7 +25,7 @@ from msgspec import Struct, field
 
 from headrace_dscl.elements.stages import Stage
 from headrace_dscl.expressions import Expression
-from headrace_engine.allowance import Allowance
+from headrace_engine.growth_quota import GrowthQuota
 from headrace_engine.questions import Question
 
 ALERTS = "alerts"
@@ -127,8 +127,8 @@ class Moment(Struct, frozen=True):
     that lets it wait must set a timer."""
     part: str = ""
     """If the batch is taken in parts, each with a step of its own: a name for this one."""
-    allowance: Allowance = field(default_factory=Allowance)
-    """A step whose output may be far larger than its input calls `allowance.charge(size_bytes)` before
+    quota: GrowthQuota = field(default_factory=GrowthQuota)
+    """A step whose output may be far larger than its input calls `quota.charge(size_bytes)` before
     it builds that. If this raises, the step is undone, and a new machine gets the rows in parts."""
 
     @property

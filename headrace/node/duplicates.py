@@ -162,7 +162,7 @@ class DuplicateGuard:
             if not opened:
                 return None  # The run is past it.
             if position := opened[0].position:
-                return max(position.offset, oldest)
+                return max(position.read_until, oldest)
         return None if pipeline.start == "latest" else oldest
 
     def _reads_of(self, run: RunSummary) -> Iterator[Read]:
@@ -173,7 +173,7 @@ class DuplicateGuard:
             if run.state is State.STOPPING:  # Its batches in flight have yet to commit.
                 offset = self._engine.log[pipeline.source].head.end_offset
             elif opened.has_read:
-                offset = opened.position.offset
+                offset = opened.position.read_until
             else:
                 continue
             yield Read.of(run.id, run.network, run.given, pipeline, offset)

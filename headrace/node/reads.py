@@ -85,7 +85,9 @@ class CancelledReads:
         given = run.tree.get(RunKey.GIVEN, dict) or {}
         for opened in begun_pipelines(run):
             if opened.position and opened.has_read and is_guarded(run.network, opened.pipeline):
-                read = Read.of(run.id, run.network, given, opened.pipeline, opened.position.offset)
+                read = Read.of(
+                    run.id, run.network, given, opened.pipeline, opened.position.read_until
+                )
                 self._keep(self._tree.child(read.source), read)
 
     def of(self, stream: str) -> list[Read]:

@@ -1,10 +1,21 @@
 """A stage that makes a batch far larger takes it in parts, and gives what it would give at once."""
 
+import json
+
 import pytest
 
-from headrace_engine.allowance import SizeLimits
+from headrace_engine.growth_quota import SizeLimits
 from headrace_engine.log.batches import EncodedBatch
-from support.world import World, assert_accounted_for, assert_keys_name_bodies, document
+from headrace_engine.workflow.lifecycle import ConflictError
+from support.catalog import numbers
+from support.world import (
+    CrashError,
+    World,
+    assert_accounted_for,
+    assert_keys_name_bodies,
+    document,
+    open_node,
+)
 
 GROWTH = 20_000
 ROW = 100_000
@@ -130,3 +141,62 @@ def test_rows_that_must_stay_together_have_a_limit_of_their_own(tmp_path, small,
         assert world.rows("out") == [{"count": 30}]
     else:
         assert "cannot be taken in parts, the limit that --memory sets" in run["error"]["message"]
+
+
+def test_a_row_that_was_too_large_is_so_again_after_a_crash_in_its_call(world, small):
+    small()
+    world.feed("in", [{"s": BIG, "l": [1] * 60}, {"s": "", "l": [2]}])
+    world.serve("s", lambda call: call.body["rows"])
+    text = pipeline("""<unnest column="l"><exceptionHandler><skip/></exceptionHandler></unnest>
+        <invoke service="s" operation="a"/>""")
+    with pytest.raises(CrashError):
+        world.run(text, crash_when=lambda: world.calls)
+    world.run(text)
+    assert [row["l"] for row in world.rows("out")] == [[1] * 60, 2]
+
+
+def interrupted(attributes):
+    """Return a pipeline that stops in a later part of its first batch, unless `limit` is raised."""
+    return document(
+        f"""<pipeline activityID="p" from="in" to="out" {attributes}>
+          <unnest activityID="u" column="l"/>
+          <derive activityID="d" name="s">case when n >= $limit then s::int else 0 end
+            <exceptionHandler><suspend/></exceptionHandler></derive>
+        </pipeline>""",
+        "limit:int=7",
+    ).replace("<dscl>", '<dscl name="d">')
+
+
+def json_lines(events):
+    return "".join(json.dumps(event) + "\n" for event in events).encode()
+
+
+WIDE = [{"n": n, "s": BIG, "l": [1, 2, 3, 4]} for n in range(10)]
+
+
+@pytest.mark.virtual_time
+async def test_the_next_run_goes_on_from_the_last_part_that_committed(tmp_path, small):
+    small()
+    text = interrupted('start="last-run" until="caught-up"')
+    async with open_node(tmp_path, "2026-03-01T00:00Z") as node:
+        await node.streams.publish("in", json_lines(WIDE))
+        first = await node.submit(text, wait_s=10)
+        assert first["state"] == "stopped"
+        assert 0 < len(await numbers(node, "out")) < 40
+    async with open_node(tmp_path, "2026-03-01T00:01Z") as node:
+        await node.streams.publish("in", json_lines([WIDE[0] | {"n": 10}]))
+        second = await node.submit(text.replace(">7<", ">99<"), wait_s=10)
+        assert second["state"] == "finished"
+        assert await numbers(node, "out") == sorted([*range(11)] * 4)
+
+
+@pytest.mark.virtual_time
+async def test_a_cancelled_run_has_read_the_batch_that_it_has_partly_committed(tmp_path, small):
+    small()
+    async with open_node(tmp_path, "2026-03-01T00:00Z") as node:
+        await node.streams.publish("in", json_lines(WIDE))
+        first = await node.submit(interrupted(""), wait_s=10)
+        assert first["state"] == "stopped"
+        await node.command(first["id"], "cancel")
+        with pytest.raises(ConflictError, match="that the cancelled run"):
+            await node.submit(interrupted(""))

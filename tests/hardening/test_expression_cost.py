@@ -40,7 +40,7 @@ def test_a_search_in_a_list_of_up_to_64_kib_needs_no_sandbox(
 
 
 def test_a_small_member_of_a_large_variable_needs_no_sandbox(world, sandboxed_jobs, monkeypatch):
-    monkeypatch.setattr("headrace_engine.allowance.GROWTH_BYTES_MAX", 10_000)
+    monkeypatch.setattr("headrace_engine.growth_quota.GROWTH_BYTES_MAX", 10_000)
     names = json.dumps({f"k{n}": f"v{n}" for n in range(3000)}, separators=(",", ":"))
     world.feed("in", [{"k": "k7"}] * 10)
     world.run(pipeline('<derive name="v">$names[k] || $names.k1</derive>', f"names:json={names}"))

@@ -5,6 +5,7 @@ import asyncio
 import msgspec
 import pytest
 
+from headrace_broker.memory.budget import MemoryBudget
 from headrace_broker.memory.limit import available_bytes
 from headrace_dscl import values
 from headrace_dscl.errors import InvalidError
@@ -79,6 +80,7 @@ def small_shares(monkeypatch):
     share = 35_000 / available_bytes()
     monkeypatch.setattr(variable_sizes, "RUN_SHARE", share)
     monkeypatch.setattr(variable_sizes, "ALL_RUNS_SHARE", share)
+    monkeypatch.setattr(variable_sizes, "OVERDRAFT_BYTES_PER_S", 10_000)
     for module in variable_sizes, variables:
         monkeypatch.setattr(module, "LARGE_BYTES", 10_000)
 
@@ -119,5 +121,25 @@ async def test_runs_with_large_variables_take_turns_and_still_count_after_parkin
         early = [await node.run(each) for each in ids]
         await asyncio.sleep(60)
         late = [await node.run(each) for each in ids]
-    assert sum(run["variables"]["b"] is not None for run in early) < 5
+    assert "memory" in [run["waiting_for"]["kind"] for run in early if run["waiting_for"]]
     assert all("cannot set 'd'" in run["error"]["message"] for run in late)
+
+
+@pytest.mark.virtual_time
+async def test_runs_that_never_leave_memory_hold_up_no_other_for_ever(tmp_path, small_shares):
+    async with open_node(tmp_path, "2026-03-01T00:00Z") as node:
+        await node.submit(with_text(copies("abc") + '<pipeline from="in" to="out"/>'))
+        await asyncio.sleep(1)
+        run = await node.submit(with_text(copies("ab") + '<wait for="1m"/>'))
+        await asyncio.sleep(120)
+        assert (await node.run(run["id"]))["state"] == "finished"
+
+
+@pytest.mark.virtual_time
+async def test_a_small_run_is_woken_while_memory_is_short(tmp_path, monkeypatch):
+    async with open_node(tmp_path, "2026-03-01T00:00Z") as node:
+        run = await node.submit(document('<wait for="1m"/>'))
+        await asyncio.sleep(10)
+        monkeypatch.setattr(MemoryBudget, "is_short", lambda _: True)
+        await asyncio.sleep(60)
+        assert (await node.run(run["id"]))["state"] == "finished"

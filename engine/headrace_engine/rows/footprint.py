@@ -11,7 +11,7 @@ import msgspec
 
 from headrace_dscl.expressions import cost
 from headrace_dscl.expressions.evaluate import member_of
-from headrace_engine.allowance import SizeLimits
+from headrace_engine.growth_quota import SizeLimits
 from headrace_engine.rows import value_sizes
 from headrace_engine.rows.tables import Column, Table
 from headrace_engine.stages import Fragment

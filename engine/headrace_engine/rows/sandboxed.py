@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from headrace_engine.allowance import Allowance, TooLargeError
+from headrace_engine.growth_quota import GrowthQuota, QuotaError
 from headrace_engine.rows import projection, tables, value_sizes
 from headrace_engine.rows.tables import Table
 from headrace_engine.sandbox import OverrunError, Sandbox
@@ -47,12 +47,12 @@ async def apply_where_possible(
     fragment: Fragment,
     rows: Table,
     variables: Mapping[str, Any],
-    allowance: Allowance,
+    quota: GrowthQuota,
     size: int,
 ) -> tuple[list[Table], dict[int, str]]:
     """Return the results of a fragment in pieces, and why each row that has none fails.
 
-    The first piece has `size` rows. Raises `TooLargeError` if the results overdraw the allowance.
+    The first piece has `size` rows. Raises `QuotaError` if the results overdraw the quota.
     """
     names = {name for each in fragment.expressions for name in each.named("variable")}
     used = {name: variables[name] for name in names if name in variables}
@@ -62,7 +62,7 @@ async def apply_where_possible(
     suspects_end = 0
     while start < rows.num_rows:
         piece = rows.slice(start, size)
-        job = partial(_apply, fragment, _Packed(piece), used, allowance.left_bytes)
+        job = partial(_apply, fragment, _Packed(piece), used, quota.left_bytes)
         run = sandbox.run if piece.num_rows == 1 else sandbox.run_briefly
         try:
             done, time_share = await run(job, scope)
@@ -75,9 +75,9 @@ async def apply_where_possible(
             start += 1
             continue
         if done.rows is None:
-            so_far = allowance.used_bytes + done.added_bytes
-            raise TooLargeError(so_far * rows.num_rows / (start + piece.num_rows))
-        allowance.charge(done.added_bytes)
+            so_far = quota.used_bytes + done.added_bytes
+            raise QuotaError(so_far * rows.num_rows / (start + piece.num_rows))
+        quota.charge(done.added_bytes)
         results.append(done.rows)
         reasons |= {start + index: reason for index, reason in done.reasons.items()}
         start += piece.num_rows

@@ -93,7 +93,7 @@ class Parking:
                 self._next_wake = 0.0  # The store may hold more that are due.
             if left:
                 self._next_wake = 0.0
-                if len(left) == len(due):
+                if len(left) == len(due) or not self._large.keys() >= set(left):
                     return
 
     async def _wake(self, run_ids: Iterable[str]) -> list[str]:
@@ -101,24 +101,37 @@ class Parking:
         memory = self._engine.memory
         remaining = iter(run_ids)
         left = []
-        loading_bytes = 0
+        is_loading_large = False
+        has_overdrawn = False
 
         async def load() -> None:
-            nonlocal loading_bytes
+            nonlocal is_loading_large, has_overdrawn
             for run_id in remaining:
                 size_bytes = self._large.get(run_id, 0)
-                fits = not size_bytes or (
-                    not loading_bytes and variable_sizes.has_room(memory, size_bytes)
-                )
-                if not fits or memory.is_short():
+                if has_overdrawn or (
+                    size_bytes
+                    and (is_loading_large or not variable_sizes.admit(memory, size_bytes))
+                ):
                     left.append(run_id)
-                    continue
-                self._large.pop(run_id, None)
-                loading_bytes += size_bytes
-                await self._scheduler.wake(run_id)
-                loading_bytes -= size_bytes
-                if size_bytes and (run := self._scheduler.live.get(run_id)):
-                    run.variable_sizes.measure()
+                elif size_bytes:
+                    del self._large[run_id]
+                    is_loading_large = True
+                    await self._scheduler.wake(run_id)
+                    is_loading_large = False
+                    self._measure(run_id)
+                else:
+                    await self._scheduler.wake(run_id)
+                    # After a restart any run may be large. The rest then wait for the next sweep.
+                    if memory.used_bytes > memory.limit_bytes / 2 and self._measure(run_id):
+                        has_overdrawn = not variable_sizes.has_room(memory, 0)
 
         await asyncio.gather(*(load() for _ in range(_LOADERS)))
         return left
+
+    def _measure(self, run_id: str) -> bool:
+        """Count the variables of a run that has been woken, and return whether they are large."""
+        run = self._scheduler.live.get(run_id)
+        if run is None:
+            return False
+        run.variable_sizes.measure()
+        return run.variable_sizes.total_bytes >= variable_sizes.LARGE_BYTES

@@ -1,6 +1,6 @@
 """Takes a batch through a pipeline's operators, in parts from where it would grow too large.
 
-An outermost operator that overdraws its `Allowance` has its effects discarded, and is built anew
+An outermost operator that overdraws its `GrowthQuota` has its effects discarded, and is built anew
 from the committed state. Its input is then cut into *parts*. Each part is a transaction that runs
 through that operator and all later ones, and commits with a record of how far the input is done.
 A later operator may cut a part again. Last, the batch itself goes on with no rows, and commits the
@@ -22,7 +22,7 @@ from msgspec.structs import replace
 from headrace_broker.faults import failed
 from headrace_dscl.declare import within
 from headrace_dscl.elements.stages import InvokeStage, Stage
-from headrace_engine.allowance import Allowance, SizeLimits, TooLargeError
+from headrace_engine.growth_quota import GrowthQuota, QuotaError, SizeLimits
 from headrace_engine.rows import null_padding, tables, value_sizes
 from headrace_engine.rows.tables import ARRIVED, Table
 from headrace_engine.stages import OF_OTHER, StatefulStage
@@ -41,7 +41,7 @@ from headrace_engine.streaming.transaction import (
 )
 
 _FILL = 0.7
-"""The share of its allowance that a part is meant to use."""
+"""The share of its quota that a part is meant to use."""
 _GROW_MAX = 8
 
 
@@ -163,7 +163,7 @@ class BatchRunner:
             return None
         try:
             return await self._process_if_it_fits(index, changelog, transaction, count)
-        except TooLargeError:
+        except QuotaError:
             return None
 
     def _has_passed(self, index: int, tree: StateTree) -> bool:
@@ -181,13 +181,13 @@ class BatchRunner:
     ) -> Changelog:
         try:
             return await self._process(index, changelog, transaction, self._limits.whole_bytes)
-        except TooLargeError:
+        except QuotaError:
             raise self._limits.failure(self._slots[index].name) from None
 
     async def _process_if_it_fits(
         self, index: int, changelog: Changelog, transaction: BatchTransaction, count: int
     ) -> Changelog:
-        """Process `count` rows. If they grow too large, leave no effects and raise `TooLargeError`."""
+        """Process `count` rows. If they grow too large, leave no effects and raise `QuotaError`."""
         slot = self._slots[index]
         limits = self._limits
         bytes_max = limits.row_bytes - value_sizes.table_bytes(changelog.rows)
@@ -197,13 +197,13 @@ class BatchRunner:
             return await self._process_whole(index, changelog, transaction)
         try:
             output = await self._process(index, changelog, transaction, bytes_max)
-        except TooLargeError as error:
+        except QuotaError as error:
             fitting = count * _FILL * limits.growth_bytes / error.needed_bytes
             slot.rows_max = max(int(min(fitting, count * _FILL)), 1)
             await self._roll_back(index, transaction)
             raise
         if slot.rows_max:
-            fitting = count * _FILL * limits.growth_bytes / (transaction.allowance.used_bytes or 1)
+            fitting = count * _FILL * limits.growth_bytes / (transaction.quota.used_bytes or 1)
             slot.rows_max = max(int(min(fitting, max(count * _GROW_MAX, slot.rows_max))), 1)
         return output
 
@@ -211,7 +211,7 @@ class BatchRunner:
         self, index: int, changelog: Changelog, transaction: BatchTransaction, bytes_max: int
     ) -> Changelog:
         slot = self._slots[index]
-        transaction.allowance = Allowance(bytes_max)
+        transaction.quota = GrowthQuota(bytes_max)
         if not slot.can_cut:
             return await self._chain.operators[index].process(changelog, transaction)
         attempt = transaction.fork()
@@ -258,13 +258,15 @@ class BatchRunner:
         slot = self._slots[index]
         changelog, part = rest.next_part()
         try:
-            if self._has_passed(index, part.context.tree):
+            if PipelineKey.REFUSED in part.context.tree.values:
+                output = await self._refuse(index, changelog, part)
+            elif self._has_passed(index, part.context.tree):
                 output = await self._process_whole(index, changelog, part)
             else:
                 count = _input_count(slot, changelog, part)
                 try:
                     output = await self._process_if_it_fits(index, changelog, part, count)
-                except TooLargeError:
+                except QuotaError:
                     if count > 1:
                         rest.discard_part()
                         return
@@ -281,6 +283,7 @@ class BatchRunner:
         """Make a dead letter of a part's only row, unless a handler skips it. Return the output."""
         slot = self._slots[index]
         assert slot.first
+        part.context.tree.set(PipelineKey.REFUSED, True)
         limit = f"{self._limits.row_bytes >> 20:,} MiB, the limit on a row that --memory sets"
         reason = f"the row and what is made of it would have over {limit}"
         stage = slot.name

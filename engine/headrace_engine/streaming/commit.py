@@ -26,6 +26,7 @@ from headrace_engine.log.streams import Log
 from headrace_engine.rows import event_json
 from headrace_engine.stages import BUILT_IN, DEAD_LETTERS, OF_OTHER
 from headrace_engine.storage.keys import PipelineKey
+from headrace_engine.streaming import unfinished_batch
 from headrace_engine.streaming.keyed_state import StateChanges
 from headrace_engine.streaming.open_calls import report_unknown_outcome
 from headrace_engine.streaming.planner import Position, batch_key
@@ -83,6 +84,7 @@ def build_commit(
     for state, changes in transaction.state_updates:
         keyed_state.setdefault(state.owner, {}).update(changes)
     stop = plan.offset if transaction.part else plan.stop
+    entered = plan.stop - max(plan.offset, min(transaction.pipeline.read_until, plan.stop))
     return BatchCommit(
         batch_number=plan.number,
         events=events,
@@ -94,13 +96,14 @@ def build_commit(
             for part in child_runs.encode_parts(stage, children)
         ],
         unknown_outcomes=transaction.unknown_outcomes,
-        counts={**transaction.counts, pipeline.id: RowCounts(entered=stop - plan.offset)},
+        counts={**transaction.counts, pipeline.id: RowCounts(entered=entered)},
         position=Position(
             offset=stop,
             number=plan.number if transaction.part else plan.number + 1,
             now_us=plan.now_us,
             until=transaction.pipeline.until,
-            finished=transaction.is_final,
+            finished=transaction.is_final and not plan.is_taken_over,
+            partly_until=plan.stop if transaction.part else None,
         ),
         part=transaction.part,
         state_owner=state_owner,
@@ -175,5 +178,10 @@ def apply_commit(commit: BatchCommit, context: Context) -> None:
         context.tree.drop(batch_key(commit.batch_number))
     if commit.is_inherited:
         context.environment.inheritance.set(commit.state_owner, commit.position)
+        inherited = context.environment.inheritance.child(commit.state_owner)
+        if commit.part:
+            unfinished_batch.record(context.tree.child(batch_key(commit.batch_number)), inherited)
+        else:
+            inherited.drop(PipelineKey.UNFINISHED)
     elif commit.position.finished:
         engine.journal.clear_keyed_state(commit.state_owner)

@@ -24,8 +24,8 @@ from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.network import Network
 from headrace_dscl.values import Value
 from headrace_engine.admission import GROWTH, TINY_BYTES, Ticket
-from headrace_engine.allowance import SizeLimits
 from headrace_engine.fair_queue import Account
+from headrace_engine.growth_quota import SizeLimits
 from headrace_engine.rows import duck
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.null_decimals import DECLARED_DECIMALS
@@ -33,6 +33,7 @@ from headrace_engine.rows.tables import Table
 from headrace_engine.rows.times import FORMAT_1_UNTIL
 from headrace_engine.stages import StatefulStage
 from headrace_engine.storage.keys import PipelineKey, StateKey, StepKey
+from headrace_engine.streaming import unfinished_batch
 from headrace_engine.streaming.batch_parts import BatchRunner
 from headrace_engine.streaming.batch_size import BatchSizer
 from headrace_engine.streaming.commit import (
@@ -104,6 +105,7 @@ class PipelineDriver:
             source_head=self._engine.log[pipeline.source].head,
             first_batch=self._position.number,
             until=self._position.until,
+            read_until=self._position.read_until,
             is_inherited=pipeline.start == "last-run",
             revisable_us=_revisable_us(context.network),
         )
@@ -190,6 +192,16 @@ class PipelineDriver:
         if self._state.is_inherited:
             self._inherited.claim_source(self.pipeline)
             self._inherited.claim_layouts(operator.stage for operator in self._chain.stateful)
+            self._take_over_unfinished_batch()
+
+    def _take_over_unfinished_batch(self) -> None:
+        tree = self._context.tree
+        inherited = self._context.environment.inheritance.child(self._owner)
+        if unfinished_batch.is_overtaken(tree, self._position, inherited):
+            self._planner.drop_batches()
+            self._position = replace(self._position, partly_until=None)
+            tree.set(PipelineKey.POSITION, self._position)
+            unfinished_batch.take_over(tree, self._position, inherited)
 
     async def _add_side_inputs(self) -> None:
         """Tell the planner of each stage's second stream, and how far the stage has read it."""
@@ -360,6 +372,7 @@ class PipelineDriver:
         check_commit(commit, self._engine.log)
         apply_commit(commit, self._context)
         self._position = commit.position
+        self._state.read_until = commit.position.read_until
         self._planner.is_draining = bool(transaction.unfinished_stages)
         if self._planner.is_draining:
             self._waiter.wake()

@@ -42,6 +42,13 @@ class Position(Struct):
     until: int | None = None
     """The offset at which the pipeline ends, if it has `until="caught-up"`."""
     finished: bool = False
+    partly_until: int | None = None
+    """If parts of the next batch have committed: the offset at which that batch stops."""
+
+    @property
+    def read_until(self) -> int:
+        """The offset before which events may have had effects."""
+        return max(self.offset, self.partly_until or 0)
 
 
 class OffsetRange(NamedTuple):
@@ -81,6 +88,8 @@ class BatchPlan(Struct):
     columns: ColumnChanges = ColumnChanges()
     may_defer: bool = False
     """See `Moment.may_defer`."""
+    is_taken_over: bool = False
+    """Whether an earlier run began the batch. If it is final, it ends only that run's input."""
 
 
 class PlannedBatch(NamedTuple):
@@ -167,14 +176,18 @@ class BatchPlanner:
         self.cursor.side_inputs[stage] = SideInput(stream, offset, is_read_first, until)
 
     def abandon(self) -> None:
-        """Forget the position and the batches in flight. Their replays wait for the next execution."""
+        """Forget the position and the batches in flight."""
+        self.drop_batches()
+        self._context.tree.drop(PipelineKey.POSITION)
+
+    def drop_batches(self) -> None:
+        """Forget the batches in flight. Their replays wait for a new batch."""
         tree = self._context.tree
         for key, batch in list(tree.children.items()):
             plan = batch.get(PipelineKey.PLAN, BatchPlan)
             if plan and plan.replays:
                 self._replays.set(self._pipeline_id, [*self._pending_replays(), *plan.replays])
             tree.drop(key)
-        tree.drop(PipelineKey.POSITION)
 
     @property
     def has_work(self) -> bool:

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from headrace_broker.faults import FailedError, Fault, Kind
 from headrace_dscl.expressions import cost, paths
-from headrace_engine.allowance import Allowance, TooLargeError
+from headrace_engine.growth_quota import GrowthQuota, QuotaError
 from headrace_engine.rows import (
     computed_objects,
     footprint,
@@ -82,7 +82,7 @@ def _partial_result(rows: Table, pieces: Sequence[Table], reasons: dict[int, str
 
 
 async def _evaluate(
-    fragment: Fragment, rows: Table, transaction: BatchTransaction, allowance: Allowance
+    fragment: Fragment, rows: Table, transaction: BatchTransaction, quota: GrowthQuota
 ) -> PartialResult:
     """Apply a fragment, in the sandbox unless it is cheap, and charge for what it adds."""
     engine = transaction.context.run.engine
@@ -92,7 +92,7 @@ async def _evaluate(
     if transaction.scales.is_cheap(estimate, rows, limits):
         outcome = await engine.work(apply_where_possible, fragment, rows, variables)
         if estimate and estimate.peak:
-            allowance.charge(value_sizes.growth(rows, outcome.result))
+            quota.charge(value_sizes.growth(rows, outcome.result))
         return outcome
     first_rows = rows.num_rows
     if peak_bytes := transaction.scales.peak_bytes(estimate, rows):
@@ -100,7 +100,7 @@ async def _evaluate(
     elif transaction.part:
         first_rows = 1  # The results may be what has made the batch too large.
     pieces, reasons = await sandboxed.apply_where_possible(
-        engine.sandbox, transaction.context.scope, fragment, rows, variables, allowance, first_rows
+        engine.sandbox, transaction.context.scope, fragment, rows, variables, quota, first_rows
     )
     return await engine.work(_partial_result, rows, pieces, reasons)
 
@@ -115,9 +115,7 @@ async def compute(
     stage = handlers.stage.id
     no_rows = rows.slice(0, 0)
     try:
-        good, result, bad, reasons = await _evaluate(
-            fragment, rows, transaction, transaction.allowance
-        )
+        good, result, bad, reasons = await _evaluate(fragment, rows, transaction, transaction.quota)
     except SqlError as error:
         raise FailedError(Fault("error", str(error), activity=stage)) from None
     if not reasons:
@@ -141,10 +139,10 @@ async def compute_events(
     Less input would not make those rows fewer, and no row of the input is to blame for their size.
     """
     limits = transaction.size_limits
-    uncut = replace(transaction, allowance=Allowance(limits.whole_bytes))
+    uncut = replace(transaction, quota=GrowthQuota(limits.whole_bytes))
     try:
         return await _compute_marked(fragment, rows, handlers, uncut)
-    except TooLargeError:
+    except QuotaError:
         raise limits.failure(handlers.stage.id) from None
 
 
@@ -192,7 +190,7 @@ async def _with_tags(
     variables = computed_objects.tagged_variables(tagging, transaction.variables)
     with suppress(SqlError):
         with_tags = replace(transaction, variables=variables)
-        outcome = await _evaluate(tagging, rows, with_tags, Allowance())
+        outcome = await _evaluate(tagging, rows, with_tags, GrowthQuota())
         return None if outcome.reasons else outcome.result
     return None
 
@@ -349,7 +347,7 @@ class SqlOperator:
         if rest:
             result = await engine.work(_apply_all, kernels, rest, rows, variables)
             if self._cost and self._cost.peak:
-                transaction.allowance.charge(value_sizes.growth(rows, result.rows))
+                transaction.quota.charge(value_sizes.growth(rows, result.rows))
         else:
             size_bytes = rows.get_total_buffer_size()
             result = await engine.work_on(size_bytes, _apply_filters, kernels, rows)

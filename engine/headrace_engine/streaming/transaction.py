@@ -14,7 +14,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from headrace_dscl.network import digest
-from headrace_engine.allowance import Allowance, SizeLimits
+from headrace_engine.growth_quota import GrowthQuota, SizeLimits
 from headrace_engine.rows import null_padding, tables
 from headrace_engine.rows.footprint import Scales
 from headrace_engine.rows.tables import IDENTITY, RETRACTED, REVISED, Table
@@ -83,6 +83,8 @@ class PipelineState(Struct, kw_only=True):
     """Whether some batch has failed."""
     progressed: Condition = field(default_factory=Condition)
     """Notified when a batch has made its calls at some stage, is being cut, or has failed."""
+    read_until: int = 0
+    """The offset up to which events are counted already, as parts of their batch have committed."""
     cuts: int = 0
     """How many transactions are being cut into parts. Meanwhile no batch may wait for a later one."""
     scales: Scales | None = None
@@ -173,7 +175,7 @@ class BatchTransaction(Struct):
     part: Part | None = None
     is_cut: bool = False
     """Whether parts have taken the place of its rows."""
-    allowance: Allowance = field(default_factory=Allowance)
+    quota: GrowthQuota = field(default_factory=GrowthQuota)
     """That of the outermost operator that is at work."""
 
     # What commits with the batch.
@@ -259,7 +261,7 @@ class BatchTransaction(Struct):
             clock_step_us=plan.clock_step_us,
             may_defer=plan.may_defer,
             part=self.context.tree.path if self.part else "",
-            allowance=self.allowance,
+            quota=self.quota,
         )
 
     def with_replays(self, stage: str, changelog: Changelog) -> Changelog:

@@ -4,6 +4,7 @@ Only large values are counted. They are known by their paths in the run's state 
 branch costs nothing here. Those that have gone are found when a sum seems too large.
 """
 
+import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +23,11 @@ from headrace_engine.storage.state_tree import StateTree
 RUN_SHARE = 1 / 8
 """The share of the memory budget that the variables of one run may have, as JSON."""
 ALL_RUNS_SHARE = 1 / 8
-"""Beyond this share for all runs in memory, only the run that has most gets another large value."""
+"""Beyond this share for all runs in memory, further large values come only slowly."""
+OVERDRAFT_BYTES_PER_S = 32 * 2**20
+"""That leaves time to park idle runs, and to measure what the values before have come to."""
+_OVERDRAFT_BELOW = 0.7
+"""The share of the budget that may be in use then."""
 COUNTED_FROM_BYTES = 2**11
 LARGE_BYTES = 2**20
 """A smaller value never waits, and a run that has less keeps no other waiting."""
@@ -31,6 +36,9 @@ _RECOUNT_EVERY_S = 0.1
 
 _holders: WeakKeyDictionary[MemoryBudget, WeakSet[VariableSizes]] = WeakKeyDictionary()
 """The executing runs that have `LARGE_BYTES` or more."""
+
+
+_overdrawn_until: WeakKeyDictionary[MemoryBudget, float] = WeakKeyDictionary()
 
 
 def held_bytes(memory: MemoryBudget) -> int:
@@ -42,9 +50,26 @@ def held_bytes(memory: MemoryBudget) -> int:
 
 
 def has_room(memory: MemoryBudget, size_bytes: int) -> bool:
-    """Whether so many more bytes of variables may come into memory."""
+    """Whether so many more bytes of variables fit in the share of all runs."""
     held = held_bytes(memory)
     return not held or held + size_bytes <= memory.limit_bytes * ALL_RUNS_SHARE
+
+
+def admit(memory: MemoryBudget, size_bytes: int) -> bool:
+    """Return whether a large value, or a run that has one, may come into memory now.
+
+    Those who fill the share may never leave, as runs with a live pipeline do not. So it may be
+    overdrawn, at a limited rate, while the process has memory to spare.
+    """
+    if has_room(memory, size_bytes):
+        return True
+    now = asyncio.get_running_loop().time()
+    if now < _overdrawn_until.get(memory, 0) or memory.is_short():
+        return False
+    if memory.used_bytes > memory.limit_bytes * _OVERDRAFT_BELOW:
+        return False
+    _overdrawn_until[memory] = now + size_bytes / OVERDRAFT_BYTES_PER_S
+    return True
 
 
 class VariableSizes:
@@ -108,8 +133,8 @@ class VariableSizes:
             self._stored_bytes = max(self._stored_bytes, set_bytes)
 
     def may_grow(self, size_bytes: int) -> bool:
-        """Whether the run may have another large value now. One run always may, so none waits for ever."""
-        if has_room(self._memory, size_bytes):
+        """Admit another large value. The run that has most never waits, so waiters cannot deadlock."""
+        if admit(self._memory, size_bytes):
             return True
         return self is max(_holders[self._memory], key=_rank)
 

@@ -192,8 +192,9 @@ class Variables:
         value, size_bytes = scope._conformed(name, await self.evaluate(expression, lookup))
         if size_bytes >= LARGE_BYTES and not run.variable_sizes.may_grow(size_bytes):
             del value  # It is computed again, so that those who wait hold nothing.
-            while not run.variable_sizes.may_grow(size_bytes):
-                await run.scope.sleep(_ROOM_POLL_S)
+            with run.tracker.waiting("memory", activity, "other runs have large variables"):
+                while not run.variable_sizes.may_grow(size_bytes):
+                    await run.scope.sleep(_ROOM_POLL_S)
             with run.variable_sizes.expecting(size_bytes):
                 value, size_bytes = scope._conformed(name, await self.evaluate(expression, lookup))
         scope._store(name, value, size_bytes, Provenance(activity, self.inputs_of(expression)))

@@ -21,7 +21,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 
-from headrace_engine.allowance import Allowance
+from headrace_engine.growth_quota import GrowthQuota
 from headrace_engine.rows import columns, null_padding, tables
 from headrace_engine.rows.columns import EARLIEST_US, keys_of
 from headrace_engine.rows.tables import (
@@ -134,12 +134,12 @@ class JoinMachine(Machine):
             side.rows.expire(progress.expired)
 
         # In this order, a pair of two new rows is found exactly once.
-        new_by_right = self._pairs_for_right(right.added, moment.allowance)
+        new_by_right = self._pairs_for_right(right.added, moment.quota)
         if united := self._united.after(new_by_right, (left.withdrawn, right.withdrawn)):
             new_by_right = _Pairs(*united)
         if right.added:
             self._right.rows.add(right.added)
-        new_by_left = self._pairs_for_left(left.added, moment.allowance)
+        new_by_left = self._pairs_for_left(left.added, moment.quota)
         if left.added:
             self._left.rows.add(_with_key(left.added))
 
@@ -251,21 +251,17 @@ class JoinMachine(Machine):
         )
 
     def _pairs_for_left(
-        self, rows: Table | None, allowance: Allowance | None = None
+        self, rows: Table | None, quota: GrowthQuota | None = None
     ) -> _Pairs | None:
         """Pair some left rows with their stored partners."""
-        found = (
-            near(self._right.rows, self._slots, rows, self._within_us, allowance) if rows else None
-        )
+        found = near(self._right.rows, self._slots, rows, self._within_us, quota) if rows else None
         return _Pairs(rows.take(found.indices), found.stored) if rows and found else None
 
     def _pairs_for_right(
-        self, rows: Table | None, allowance: Allowance | None = None
+        self, rows: Table | None, quota: GrowthQuota | None = None
     ) -> _Pairs | None:
         """Pair some right rows with their stored partners."""
-        found = (
-            near(self._left.rows, self._slots, rows, self._within_us, allowance) if rows else None
-        )
+        found = near(self._left.rows, self._slots, rows, self._within_us, quota) if rows else None
         return _Pairs(found.stored, rows.take(found.indices)) if rows and found else None
 
     def _wait(

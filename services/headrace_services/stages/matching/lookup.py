@@ -53,7 +53,7 @@ class LookupMachine(Machine):
         if found:
             indices = pc.index_in(keys, columns.contiguous(found[NAME]))
             partners = null_padding.from_state(columns.unwrap(found))
-            moment.allowance.charge(value_sizes.taken_bytes(partners, indices))
+            moment.quota.charge(value_sizes.taken_bytes(partners, indices))
             values = as_column(partners).take(indices)
             if null_padding.may_be_padded(partners):
                 marks = null_padding.marks_within(partners, self._name, ())

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_dscl import shapes
-from headrace_engine.allowance import Allowance
+from headrace_engine.growth_quota import GrowthQuota
 from headrace_engine.rows import columns, jsonrows, tables, value_sizes
 from headrace_engine.rows.columns import Slots, key_names
 from headrace_engine.rows.tables import Column, Table
@@ -32,20 +32,20 @@ def near(
     slots: Slots,
     rows: Table,
     distance_us: int | None,
-    allowance: Allowance | None = None,
+    quota: GrowthQuota | None = None,
 ) -> Matches | None:
     """Find each row's stored rows that have its `key`, and a `t_us` at most `distance_us` from its own.
 
-    The allowance is charged for both rows of each pair.
+    The quota is charged for both rows of each pair.
     """
     stored = _candidates(state_table, slots, rows)
     if not stored:
         return None
     pieces = []
     for in_rows, in_stored in _pairs(stored, slots, rows, distance_us):
-        if allowance:
+        if quota:
             size_bytes = value_sizes.taken_bytes(stored, in_stored)
-            allowance.charge(size_bytes + value_sizes.taken_bytes(rows, in_rows))
+            quota.charge(size_bytes + value_sizes.taken_bytes(rows, in_rows))
         pieces.append((in_rows, in_stored))
     if not pieces:
         return None

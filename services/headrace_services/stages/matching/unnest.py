@@ -15,7 +15,7 @@ from headrace_dscl.expressions import Expression, paths
 from headrace_dscl.expressions.evaluate import field_of
 from headrace_dscl.expressions.tree import column
 from headrace_dscl.values import show
-from headrace_engine.allowance import Allowance
+from headrace_engine.growth_quota import GrowthQuota
 from headrace_engine.rows import columns, jsonrows, null_padding, tables, value_sizes
 from headrace_engine.rows.tables import AS_OF, IDENTITY, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
@@ -39,7 +39,7 @@ class UnnestMachine(Machine):
         notes = {}
         if batch.rows.num_rows:
             sizes, elements = self._flatten(columns.contiguous(batch.inputs["v"]), outcome.refused)
-            outcome.rows = self._expand(batch.rows, sizes, elements, moment.allowance)
+            outcome.rows = self._expand(batch.rows, sizes, elements, moment.quota)
             notes["size"] = sizes
         withdrawn = self._revisions.swap(batch.rows, notes, batch.gone, moment)
         if withdrawn:
@@ -64,7 +64,7 @@ class UnnestMachine(Machine):
                 refused[index] = f"rejected: {self._of} is {show(value)}, not a list"
         return pa.array(sizes, pa.int64()), tables.column_of(elements)
 
-    def _expand(self, rows: Table, sizes: Column, elements: Column, allowance: Allowance) -> Table:
+    def _expand(self, rows: Table, sizes: Column, elements: Column, quota: GrowthQuota) -> Table:
         # The document may spell the list's column in another letter case than the rows do.
         spellings = [name for name in rows.column_names if name.lower() == self._of.lower()]
         list_name = self._of if self._of in spellings or not spellings else spellings[0]
@@ -77,7 +77,7 @@ class UnnestMachine(Machine):
             rows = tables.with_column(rows, name, pa.nulls(len(sizes)))
         if name == list_name:
             rows = _without_nested(rows, name)
-        allowance.charge(value_sizes.taken_bytes(rows, indices) - value_sizes.table_bytes(rows))
+        quota.charge(value_sizes.taken_bytes(rows, indices) - value_sizes.table_bytes(rows))
         output = tables.with_column(rows.take(indices), name, elements)
         output = output.append_column(null_padding.MARK, marks)
         if IDENTITY in output.column_names:

@@ -1,6 +1,6 @@
 """How much larger an operator may make a batch.
 
-An operator charges its `Allowance` for the bytes that it adds, before it builds them where it can.
+An operator charges its `GrowthQuota` for the bytes that it adds, before it builds them where it can.
 A charge that does not fit raises, and `streaming/batch_parts.py` then gives the operator fewer rows.
 """
 
@@ -44,8 +44,8 @@ class SizeLimits(NamedTuple):
         )
 
 
-class TooLargeError(Exception):
-    """An operator's output would not fit in its allowance."""
+class QuotaError(Exception):
+    """An operator's output would not fit in its quota."""
 
     def __init__(self, needed_bytes: float) -> None:
         super().__init__(needed_bytes)
@@ -53,7 +53,7 @@ class TooLargeError(Exception):
         """An estimate of what the operator would add to the whole of its input."""
 
 
-class Allowance:
+class GrowthQuota:
     """Counts the bytes that one operator adds to one batch."""
 
     __slots__ = ("bytes_max", "used_bytes")
@@ -67,11 +67,11 @@ class Allowance:
         return self.bytes_max - self.used_bytes
 
     def check(self, size_bytes: int) -> None:
-        """Raise `TooLargeError` unless so many more bytes would fit."""
+        """Raise `QuotaError` unless so many more bytes would fit."""
         if size_bytes > self.left_bytes:
-            raise TooLargeError(self.used_bytes + size_bytes)
+            raise QuotaError(self.used_bytes + size_bytes)
 
     def charge(self, size_bytes: int) -> None:
-        """Count so many more bytes, or raise `TooLargeError`."""
+        """Count so many more bytes, or raise `QuotaError`."""
         self.check(size_bytes)
         self.used_bytes += max(size_bytes, 0)
