@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import msgspec
 
+from headrace_broker.memory import usage
 from headrace_broker.memory.budget import MemoryBudget
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.values import json_size
@@ -28,6 +29,9 @@ OVERDRAFT_BYTES_PER_S = 32 * 2**20
 """That leaves time to park idle runs, and to measure what the values before have come to."""
 _OVERDRAFT_BELOW = 0.7
 """The share of the budget that may be in use then."""
+_COPIES = 4
+"""How often a value is in memory while it is computed and committed."""
+_RECLAIM_EVERY_S = 1.0
 COUNTED_FROM_BYTES = 2**11
 LARGE_BYTES = 2**20
 """A smaller value never waits, and a run that has less keeps no other waiting."""
@@ -66,7 +70,9 @@ def admit(memory: MemoryBudget, size_bytes: int) -> bool:
     now = asyncio.get_running_loop().time()
     if now < _overdrawn_until.get(memory, 0) or memory.is_short():
         return False
-    if memory.used_bytes > memory.limit_bytes * _OVERDRAFT_BELOW:
+    if memory.used_bytes + _COPIES * size_bytes > memory.limit_bytes * _OVERDRAFT_BELOW:
+        usage.reclaim()  # Caches would otherwise keep the room that is needed.
+        _overdrawn_until[memory] = now + _RECLAIM_EVERY_S
         return False
     _overdrawn_until[memory] = now + size_bytes / OVERDRAFT_BYTES_PER_S
     return True
