@@ -5,7 +5,6 @@ it when a query runs beyond its timeout, and `resources.py` bounds its memory. T
 either death to the user.
 """
 
-import os
 import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -358,7 +357,6 @@ def _normalised(rows: Table, columns: list[_ResultColumn]) -> Table:
 def main(pipe_fd: str, folder: str, settings: str) -> None:
     Hidden("pandas").install()
     segment_store, limits = msgspec.json.decode(settings, type=tuple[SegmentStore, Limits])
-    os.nice(5)
     confinement = Confinement(pipe_fd, folder)
     try:
         worker = Worker(confinement, folder, segment_store, limits)
