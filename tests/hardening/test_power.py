@@ -114,7 +114,8 @@ def test_nothing_is_acknowledged_before_its_file_and_its_directory_are_synced(sh
         paths = [
             p
             for p in re.findall(r'[<"](/[^>"]*)', text)
-            if (p.startswith(home) or text.startswith("fsync")) and not p.endswith("-shm")
+            if (p.startswith(home) or text.startswith("fsync"))
+            and not p.endswith(("-shm", ".spare"))  # Neither holds any data.
         ]
         if "HTTP/1.1 20" in text:
             answers += 1

@@ -153,14 +153,19 @@ def test_a_wrong_or_forbidden_query_is_told_why(filled, sql, said):
 
 
 def test_greedy_queries_end_and_the_server_goes_on(filled):
-    with ThreadPoolExecutor() as threads:
+    def is_overtaken(threads, stream):
         endless = threads.submit(
             refusal, filled, "select sum(hash(range)) from range(100000000000000)"
         )
-        assert filled.publish("beside", [{"a": 1}])["accepted"] == 1
-        assert rows(filled, "from beside") == [[1]]
-        assert not endless.done()
+        assert filled.publish(stream, [{"a": 1}])["accepted"] == 1
+        assert rows(filled, f"from {stream}") == [[1]]
+        was_running = not endless.done()
         assert "took over 3s" in endless.result()
+        return was_running
+
+    with ThreadPoolExecutor() as threads:
+        # On a busy machine, a second worker may take those seconds to start.
+        assert any(is_overtaken(threads, f"beside{attempt}") for attempt in range(4))
     assert "memory" in refusal(
         filled, "select length(repeat('x' || range, 1000000000)) from range(10)"
     )

@@ -43,7 +43,10 @@ class Server:
 
     def start(self, *options):
         with self.log.open("w") as log:
-            self.process = self.shell.start("serve", "--port", self.port, *options, stderr=log)
+            # Linux shares the cores among sessions, so its workers then yield only to this server.
+            self.process = self.shell.start(
+                "serve", "--port", self.port, *options, stderr=log, start_new_session=True
+            )
         wait_until(lambda: '"url"' in self.log.read_text() or self.process.poll() is not None)
         assert self.process.poll() is None, self.log.read_text()
         return self
