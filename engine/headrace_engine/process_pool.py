@@ -73,7 +73,7 @@ class _Lane:
             if grant is None:
                 return
             job = grant.job
-            if job.admitted.cancelled():
+            if job.admitted.done():  # It has given up waiting.
                 self._queue.settle(grant, 0)
                 continue
             if job.size_bytes > room_bytes:
@@ -119,11 +119,17 @@ class ProcessPool:
 
     @asynccontextmanager
     async def lease(
-        self, kind: WorkerKind, bytes_max: int, is_long: bool, client: Hashable = None
+        self,
+        kind: WorkerKind,
+        bytes_max: int,
+        is_long: bool,
+        client: Hashable = None,
+        scope: Scope | None = None,
     ) -> AsyncIterator[Lease]:
         """Wait for a turn and for memory, and lend a worker that is ready.
 
-        The job is charged to the `client`, or else to the current task's account.
+        The job is charged to the `client`, or else to the current task's account. It leaves
+        the queue as soon as `scope` halts.
         """
         job = _Job(self.allowance(bytes_max, is_long))
         lane = self._long if is_long else self._first
@@ -131,7 +137,7 @@ class ProcessPool:
         with self._queued(job, lane, owner), Reservation(self._memory, job.size_bytes) as memory:
             lane.waiting_count += 1
             try:
-                await job.admitted
+                await (scope or Scope()).wait(job.admitted)
                 await memory.take(job.size_bytes)
             finally:
                 lane.waiting_count -= 1

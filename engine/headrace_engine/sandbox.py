@@ -68,7 +68,7 @@ class Sandbox:
             reply: Done[T] | Exception = pipe.recv()
             return reply
 
-        async with self._pool.lease(_WORKER, MEMORY_BYTES_MAX, is_long) as lease:
+        async with self._pool.lease(_WORKER, MEMORY_BYTES_MAX, is_long, scope=scope) as lease:
             lease.is_reusable = True
             scope.check()
             lease.is_reusable = False

@@ -247,15 +247,15 @@ async def test_stalled_batches_stop_piling_up_when_memory_is_tight(monkeypatch):
 
     waiting = [asyncio.create_task(call_a_dead_service()) for _ in range(100)]
     await asyncio.sleep(1000)
-    assert len(stalled) == 20
+    assert len(stalled) == 23
     async with asyncio.timeout(1.5 * admission.STALLED_S):
         queue.release(await queue.admit(8 * MIB, Scope()))
 
     await gauge.set(0)
-    for ticket in stalled[:20]:
+    for ticket in stalled[:23]:
         queue.release(ticket)
     await asyncio.sleep(1000)
-    assert len(stalled) == 40
+    assert len(stalled) == 46
     for task in waiting:
         task.cancel()
 

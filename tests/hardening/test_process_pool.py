@@ -10,6 +10,7 @@ from headrace_broker.memory.budget import MemoryBudget
 from headrace_engine import process_pool, processes
 from headrace_engine.process_pool import ProcessPool
 from headrace_engine.processes import IdleWorkers, WorkerKind
+from headrace_engine.tasks import HaltedError, Scope
 
 MIB = 2**20
 KIND = WorkerKind("none")
@@ -102,6 +103,20 @@ async def test_a_client_with_many_jobs_does_not_keep_another_waiting_behind_all(
     await asyncio.sleep(0.05)  # The first job is charged for at least this long.
     await many[0].end()
     assert other.lease
+
+
+async def test_a_job_leaves_the_queue_when_its_scope_halts(pool):
+    running = Job(pool, True)
+    await settle()
+    scope = Scope()
+    waiting = asyncio.create_task(pool.lease(KIND, 2**30, True, scope=scope).__aenter__())
+    await settle()
+    scope.halt()
+    await settle()
+    assert isinstance(waiting.exception(), HaltedError)
+    following = Job(pool, True)
+    await running.end()
+    assert following.lease
 
 
 async def test_a_job_that_is_cancelled_while_it_waits_takes_no_turn(pool):

@@ -20,6 +20,7 @@ from headrace_broker.memory.limit import available_bytes
 from headrace_broker.memory.transfers import FREE_BYTES, Transfer
 from headrace_engine.storage.keys import Owner
 from headrace_engine.storage.state_tree import StateTree
+from headrace_engine.workflow import blocks
 from headrace_services.formats import byte_source
 from headrace_services.formats.records import InputError
 from headrace_services.ingest import file_source
@@ -146,6 +147,26 @@ async def test_an_input_is_read_no_further_during_a_shortage(tmp_path, gauge, mo
         await gauge.set(100)
         await reading
         assert source.source_offset.accepted == 4 * SMALL.count(b"\n")
+
+
+@pytest.mark.virtual_time
+@pytest.mark.parametrize("recovers", [False, True])
+async def test_a_wide_loop_begins_fewer_iterations_at_once_while_memory_is_tight(
+    tmp_path, gauge, monkeypatch, recovers
+):
+    monkeypatch.setattr(blocks, "_WORKERS_AT_ONCE", 10)
+    loop = '<loop over="range(30)" as="i" concurrency="30"><wait for="4s"/></loop>'
+    settings = headrace.Settings(memory_bytes=1024 * MIB)
+    now = asyncio.get_running_loop().time
+    async with headrace.embed(tmp_path, settings=settings, now=now) as node:
+        await gauge.set(800)
+        began = now()
+        run = await node.submit(document(loop), wait_s=0)
+        await asyncio.sleep(1)
+        await gauge.set(100 if recovers else 800)
+        while (await node.run(run["id"]))["state"] != "finished":
+            await asyncio.sleep(0.1)
+        assert int(now() - began) == (5 if recovers else 12)
 
 
 @asynccontextmanager

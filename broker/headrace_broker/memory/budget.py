@@ -11,7 +11,6 @@ from headrace_broker.memory.reservations import MemoryPool
 _TRANSFER_SHARE = 0.25
 _SMALL_TRANSFER_SHARE = 1 / 32
 _WORKER_SHARE = 0.4
-_TIGHT_ABOVE = 0.6
 _RECLAIM_ABOVE = 0.7
 _SHORT_ABOVE = 0.85
 """The rest is for the work under way, which must finish for memory to come back."""
@@ -53,8 +52,8 @@ class MemoryBudget:
         return self.used_bytes > self.limit_bytes * _SHORT_ABOVE
 
     def is_tight(self) -> bool:
-        """Return whether to avoid taking memory that may be held for long. This precedes a shortage."""
-        return self.is_short() or self.used_bytes > self.limit_bytes * _TIGHT_ABOVE
+        """Return whether to avoid taking memory that may be held for long, as caches give no more."""
+        return self.is_short() or self.used_bytes > self.limit_bytes * _RECLAIM_ABOVE
 
     async def wait_for_room(self, limit_s: float = math.inf) -> bool:
         """Apply backpressure: wait until memory is not short. Return False if the time runs out."""

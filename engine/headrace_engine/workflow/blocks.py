@@ -9,6 +9,7 @@ The interpreter's `execute` is passed in as an argument, because the interpreter
 module.
 """
 
+import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from itertools import chain
@@ -27,6 +28,10 @@ from headrace_engine.workflow.context import Context
 from headrace_engine.workflow.position import chosen_branch
 from headrace_engine.workflow.subworkflows import Execute
 from headrace_engine.workflow.variables import Provenance, Variables
+
+_WORKERS_AT_ONCE = 1000
+"""So many iterations of a loop may be under way, however tight memory is."""
+_MEMORY_POLL_S = 0.25
 
 
 async def sequence(body: Sequence[Activity], context: Context, execute: Execute) -> None:
@@ -184,6 +189,8 @@ async def loop_over(loop: Loop, context: Context, execute: Execute) -> None:
     # The workers share this iterator: first the interrupted iterations, then the new ones.
     numbers = chain(sorted(map(int, under_way.values)), range(tree.get(at, int) or 0, len(items)))
 
+    all_begun = asyncio.Event()
+
     async def worker(outer: Context) -> None:
         for number in numbers:
             outer.scope.check()
@@ -214,9 +221,14 @@ async def loop_over(loop: Loop, context: Context, execute: Execute) -> None:
             under_way.drop(name)
             if is_time_to_pause():
                 await outer.scope.flow.pause()
+        all_begun.set()
 
     async def start(branches: TaskGroup, inner: Context) -> None:
-        await branches.spawn_many(min(loop.concurrency, len(items)), worker, inner)
+        count = min(loop.concurrency, len(items))
+        for started in range(0, count, _WORKERS_AT_ONCE):
+            if started:
+                await _wait_for_memory(loop, inner, unless=all_begun)
+            await branches.spawn_many(min(count - started, _WORKERS_AT_ONCE), worker, inner)
 
     await _run_branches(loop, context, start)
     if loop.into:
@@ -226,6 +238,15 @@ async def loop_over(loop: Loop, context: Context, execute: Execute) -> None:
         context.variables.set(loop.into, values, provenance)
     tree.drop(StepKey.INSIDE + loop.id)
     tree.drop(at)
+
+
+async def _wait_for_memory(loop: Loop, context: Context, unless: asyncio.Event) -> None:
+    """Hold further iterations back while memory is tight. Each takes about 8 KiB while it lasts."""
+    run = context.run
+    if run.engine.memory.is_tight():
+        with run.tracker.waiting("memory", loop.id, "further iterations need more memory"):
+            while run.engine.memory.is_tight() and not unless.is_set():
+                await context.scope.sleep(_MEMORY_POLL_S)
 
 
 async def _fix_items(loop: Loop, context: Context) -> None:

@@ -352,7 +352,7 @@ _PERFORMERS: dict[type[a.Activity], Callable[[Any, Context], Awaitable[None]]] =
         call, StepKey.INSIDE + call.id, context, execute
     ),
     a.Assign: lambda assign, context: context.variables.assign(
-        assign.variable, assign.value, assign.id
+        assign.variable, assign.value, assign.id, within=context.scope
     ),
     a.Checkpoint: _checkpoint,
     a.Query: _query,

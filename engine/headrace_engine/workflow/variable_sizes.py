@@ -84,6 +84,7 @@ class VariableSizes:
     __slots__ = (
         "__weakref__",
         "_by_path",
+        "_disk_queue",
         "_memory",
         "_recount_at",
         "_root",
@@ -99,6 +100,7 @@ class VariableSizes:
         self._by_path: dict[str, int] | None = None
         """None until the stored values have been measured, which most runs never need."""
         self._recount_at = 0.0
+        self._disk_queue: asyncio.Lock | None = None
         self.total_bytes = 0
         self.expected_bytes = 0
         self._set_bytes = 0
@@ -133,10 +135,12 @@ class VariableSizes:
 
     async def await_disk(self, journal: Journal, queue: str) -> None:
         """Wait until little is left to commit. The journal encodes a transaction on the event loop."""
-        while self.is_ahead_of_disk:
-            set_bytes = self._set_bytes
-            await journal.durable(queue)
-            self._stored_bytes = max(self._stored_bytes, set_bytes)
+        self._disk_queue = self._disk_queue or asyncio.Lock()
+        async with self._disk_queue:  # Otherwise each commit would wake all of a loop's iterations.
+            while self.is_ahead_of_disk:
+                set_bytes = self._set_bytes
+                await journal.durable(queue)
+                self._stored_bytes = set_bytes
 
     def may_grow(self, size_bytes: int) -> bool:
         """Admit another large value. The run that has most never waits, so waiters cannot deadlock."""

@@ -181,20 +181,29 @@ class Variables:
         return bool(self._outer and self._outer.belongs_to_run(name))
 
     async def assign(
-        self, name: str, expression: Expression, activity: str, lookup: Lookup | None = None
+        self,
+        name: str,
+        expression: Expression,
+        activity: str,
+        lookup: Lookup | None = None,
+        within: Scope | None = None,
     ) -> None:
-        """Set a variable to an expression's value. A large value waits while other runs have many."""
+        """Set a variable to an expression's value. A large value waits while other runs have many.
+
+        A wait ends if the scope `within` halts, which by default is the run's.
+        """
         run = self._run
+        within = within or run.scope
         scope = self._declaring(name)
         if run.variable_sizes.is_ahead_of_disk:
             await run.variable_sizes.await_disk(run.engine.journal, run.tracker.flow.queue)
-            run.scope.check()
+            within.check()
         value, size_bytes = scope._conformed(name, await self.evaluate(expression, lookup))
         if size_bytes >= LARGE_BYTES and not run.variable_sizes.may_grow(size_bytes):
             del value  # It is computed again, so that those who wait hold nothing.
             with run.tracker.waiting("memory", activity, "other runs have large variables"):
                 while not run.variable_sizes.may_grow(size_bytes):
-                    await run.scope.sleep(_ROOM_POLL_S)
+                    await within.sleep(_ROOM_POLL_S)
             with run.variable_sizes.expecting(size_bytes):
                 value, size_bytes = scope._conformed(name, await self.evaluate(expression, lookup))
         scope._store(name, value, size_bytes, Provenance(activity, self.inputs_of(expression)))
