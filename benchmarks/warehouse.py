@@ -25,7 +25,7 @@ QUERIES = {
 }
 NO_COMPACTION = """
 import sys, headrace_engine.log.compaction as c, headrace.cli.main
-c.TAIL_ROWS = c.TAIL_BATCHES = c.TAIL_BYTES = 2**62
+c.TAIL_ROWS = c.TAIL_BATCHES = c.TAIL_BYTES = c.TAIL_UNPACKED_BYTES = 2**62
 headrace.cli.main.main()
 """
 

@@ -124,8 +124,9 @@ async def test_what_passes_through_the_server_is_limited(tmp_path, monkeypatch):
         for number in range(3):
             await node.streams.publish("e", b'{"n": %d}\n' % number)
         monkeypatch.setattr(sources, "TAIL_SHARE", 0)
-        with pytest.raises(InvalidError, match="too much of 'e' waits to be compacted"):
-            await exact_answer(node, "select count(*) from e")
+        async with node.engine.compactor.paused():
+            with pytest.raises(InvalidError, match="too much of 'e' waits to be compacted"):
+                await exact_answer(node, "select count(*) from e")
         with monkeypatch.context() as full_disk:
             full_disk.setattr(SpillSpace, "free_bytes", lambda _: 0)
             with pytest.raises(InvalidError, match="the disk has too little room"):

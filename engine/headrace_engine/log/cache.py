@@ -50,7 +50,8 @@ class AppendCache:
         """Return a stream's newest batches, in order."""
         return self._by_stream.get(stream, ())
 
-    def add(self, stream: str, batch: Batch) -> None:
+    def add(self, stream: str, batch: Batch) -> int:
+        """Keep a batch, and return its size in memory."""
         size_bytes = batch.table.get_total_buffer_size()
         self._by_stream.setdefault(stream, []).append(batch)
         self._order.append(_Appended(stream, size_bytes))
@@ -62,6 +63,7 @@ class AppendCache:
             del batches[0]
             if not batches:
                 del self._by_stream[oldest.stream]
+        return size_bytes
 
 
 class _Read(NamedTuple):

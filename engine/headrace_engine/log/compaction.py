@@ -37,10 +37,11 @@ from headrace_engine.storage import BatchRecord, SegmentStoreError
 from headrace_engine.storage.checksums import DamagedError
 from headrace_engine.storage.manifest import Segment
 
-# A stream's tail is compacted once it reaches any of these three sizes.
+# A stream's tail is compacted once it reaches any of these sizes.
 TAIL_ROWS = 2**15
 TAIL_BATCHES = 128
 TAIL_BYTES = 2**22
+TAIL_UNPACKED_BYTES = 2**24
 
 _STEP_BYTES = 2**24
 UNPACKED_BYTES_MAX = 2**26
@@ -95,6 +96,7 @@ class Compactor:
             tail_rows >= TAIL_ROWS
             or growth.batches >= TAIL_BATCHES
             or growth.size_bytes >= TAIL_BYTES
+            or growth.unpacked_bytes >= TAIL_UNPACKED_BYTES
         )
 
     async def run_loop(self) -> NoReturn:
@@ -123,16 +125,17 @@ class Compactor:
         finally:
             self._pauses -= 1
 
-    async def compact_if_due(self, stream: str) -> None:
+    async def compact_if_due(self, stream: str, *, due_before: int = 0) -> None:
         """Move the stream's present tail into segments, if the tail is long enough.
 
-        Expired batches are deleted first, and while the disk is low, that is all. This does nothing
-        while the compactor is paused, or soon after a failure.
+        A tail of any length is due if it has an event before the offset `due_before`. Expired
+        batches are deleted first, and while the disk is low, that is all. This does nothing while
+        the compactor is paused, or soon after a failure.
         """
         if self._pauses or self._log.now() < self._retry_at.get(stream, 0):
             return
         stop = self._log[stream].head.end_offset
-        if not self._is_due(stream, stop):
+        if self._segments.end(stream) >= due_before and not self._is_due(stream, stop):
             return
         has_expired = self._log[stream].head.start_offset > self._segments.end(stream)
         if self._disk_is_low() and not has_expired:

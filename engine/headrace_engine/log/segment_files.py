@@ -20,11 +20,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_broker.kit.decimal_tags import has_tags, untagged
+from headrace_broker.memory.failures import is_lack_of_memory
 from headrace_engine.log import batches, segment_layout
 from headrace_engine.log.segment_layout import OFFSET as OFFSET
 from headrace_engine.log.segment_layout import SCHEMA, SCHEMA_NUMBER, Layout, read_schema
 from headrace_engine.rows import tables
-from headrace_engine.rows.tables import HIDDEN, Table
+from headrace_engine.rows.tables import HIDDEN, Column, Table
 from headrace_engine.storage import checksums
 from headrace_engine.storage.checksums import DamagedError
 from headrace_engine.storage.manifest import Segment, new_file_name
@@ -200,6 +201,16 @@ def load(segment_store: SegmentStore, segment: Segment) -> Table:
     return decode(segment, checked_bytes(segment_store, segment))
 
 
+def load_columns(
+    segment_store: SegmentStore, segment: Segment, indices: Iterable[int]
+) -> dict[int, Column]:
+    """Return some columns of an Arrow file by their indices. The others are not decompressed."""
+    included = sorted(indices)
+    options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=included)
+    events = pa.ipc.open_stream(checked_bytes(segment_store, segment), options=options).read_all()
+    return dict(zip(included, events.columns, strict=True))
+
+
 def decode(segment: Segment, content: bytes, group: int | None = None) -> Table:
     """Decode one row group of a file, or all of them if `group` is None."""
     import pyarrow.parquet as pq
@@ -213,6 +224,8 @@ def decode(segment: Segment, content: bytes, group: int | None = None) -> Table:
         events = file.read_row_groups(groups, use_threads=False)
         return _with_tags_restored(events.rename_columns(schema.names).cast(schema))
     except (OSError, pa.ArrowInvalid) as error:
+        if is_lack_of_memory(error):
+            raise
         # The file was damaged under format 1, before its checksum was taken.
         raise DamagedError(segment.file, f"cannot be decoded ({str(error).strip()})") from None
 

@@ -63,6 +63,7 @@ class Growth(Struct):
 
     batches: int = 0
     size_bytes: int = 0
+    unpacked_bytes: int = 0
 
 
 class Log:
@@ -175,7 +176,7 @@ class Stream:
         growth.batches += 1
         growth.size_bytes += len(batch.data)
         in_memory = Batch(start, events.table, events.parsed)
-        self._log.appended.add(self.name, in_memory)
+        growth.unpacked_bytes += self._log.appended.add(self.name, in_memory)
         self.shared_scan.add(in_memory)
         self.head.end_offset += count
         self._head_changed()

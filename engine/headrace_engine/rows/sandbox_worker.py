@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 
 from headrace_broker.hiding import Hidden
+from headrace_broker.memory.failures import is_lack_of_memory
 from headrace_dscl.expressions import Expression
 from headrace_engine.confinement import Confinement
 from headrace_engine.rows import projection
@@ -28,9 +29,9 @@ def _outcome(job: Callable[[], object], time_s: float) -> Done[object] | Excepti
         value = job()
         left_s, _ = signal.getitimer(signal.ITIMER_PROF)
         return Done(value, 1 - left_s / time_s)
-    except MemoryError:
-        raise
     except Exception as error:
+        if is_lack_of_memory(error):
+            raise
         return error
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
@@ -45,6 +46,10 @@ def main(pipe_fd: str, folder: str) -> None:
         _serve(confinement)
     except EOFError, ConnectionError, MemoryError:
         confinement.exit()
+    except Exception as error:
+        if is_lack_of_memory(error):
+            confinement.exit()
+        raise
 
 
 if __name__ == "__main__":

@@ -60,6 +60,9 @@ class Supplier(Protocol):
     def prepare(self, names: list[str]) -> asyncio.Task[None]:
         """Do what may take long before these can be supplied. All tries get the same task."""
 
+    async def compact(self) -> None:
+        """Move what has been prepared into files, so that a worker need not hold it in memory."""
+
     async def sources(self, versions: Mapping[str, str], allowance_bytes: int) -> dict[str, object]:
         """Return a `Source` for each name of which the worker lacks the present version."""
 
@@ -103,6 +106,7 @@ class QueryRunner:
             while short_answer:
                 yield short_answer.pop(0)
             return
+        await supplier.compact()
         async with aclosing(self._run(data, supplier, client, is_long=True)) as parts:
             async for part in parts:
                 yield part

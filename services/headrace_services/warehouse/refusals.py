@@ -2,9 +2,9 @@
 
 import re
 
-import duckdb
 import pyarrow as pa
 
+from headrace_broker.memory.failures import is_lack_of_memory
 from headrace_dscl.expressions.operands import FAILURE
 from headrace_engine.rows import time_functions
 from headrace_services.warehouse.messages import (
@@ -27,9 +27,7 @@ def explained(error: BaseException) -> Refusal:
         "failed to offload data block|Failed to create directory|No space left", str(error)
     ):
         return Refusal(text, "", "disk")
-    if isinstance(error, duckdb.OutOfMemoryException | MemoryError) or re.search(
-        "Out of Memory|bad_alloc|MemoryError|Allocation error|Cannot allocate memory", str(error)
-    ):
+    if is_lack_of_memory(error):
         return Refusal(text, "", "memory")
     if isinstance(error, RecursionError):
         return Refusal("the query is nested too deeply", "make it flatter")

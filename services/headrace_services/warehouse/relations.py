@@ -3,7 +3,8 @@
 A stream's events are in segment files, and in a tail that has not been compacted yet. These parts
 may differ in their schemas, so the view is a UNION ALL that converts each column to one type (see
 `column_types.py`). If rows may be revised, the view shows only the last revision of each, and leaves
-out retracted rows. The view of a very wide stream has only the columns that the present query uses.
+out retracted rows. The view of a stream that has very many columns, or has Arrow files, has only the
+columns that the present query uses.
 """
 
 import itertools
@@ -21,7 +22,7 @@ from headrace_engine.log import segment_files
 from headrace_engine.log.segment_files import OFFSET, tagged_copy_of
 from headrace_engine.log.segment_layout import read_schema
 from headrace_engine.rows import json_decimals, tables
-from headrace_engine.rows.tables import HIDDEN, IDENTITY, RETRACTED, REVISED, Table
+from headrace_engine.rows.tables import HIDDEN, IDENTITY, RETRACTED, REVISED, Column, Table
 from headrace_engine.storage.manifest import Segment
 from headrace_engine.storage.segment_store import SegmentStore
 from headrace_services.warehouse import column_types
@@ -57,12 +58,14 @@ class Source(NamedTuple):
 
 
 class _Part(NamedTuple):
-    """Rows of one schema: some Parquet files, or a table in memory."""
+    """Rows of one schema: some Parquet files, a table in memory, or an Arrow file."""
 
     columns: dict[str, tuple[int, Any]]
     """The index and the type of each column, by name."""
     files: list[str]
     table: Table | None = None
+    arrow_file: Segment | None = None
+    """DuckDB cannot scan this, so the columns that a view has are read into memory."""
 
     @property
     def is_renamed(self) -> bool:
@@ -90,6 +93,9 @@ class Relation:
         self.only_grows = source.stop is not None
         self.parts = parts
         self.size_bytes = sum(part.table.get_total_buffer_size() for part in parts if part.table)
+        self.view_bytes = 0
+        """The size of the columns that have been read from Arrow files for its view."""
+        self.has_arrow_files = any(part.arrow_file for part in parts)
         self.is_mapped = bool(source.file)
         """If so its rows count as no memory, as the kernel can drop their pages."""
         names = dict.fromkeys(name for part in parts for name in part.columns)
@@ -149,6 +155,7 @@ class Relations:
             self._unregister(relation)
 
     def _unregister(self, relation: Relation) -> None:
+        relation.view_bytes = 0
         while relation.registered:
             self._db.unregister(relation.registered.pop())
 
@@ -168,10 +175,11 @@ class Relations:
         store = self._segment_store
         parts = []
         for segment in source.segments:
+            columns = _columns_of(segment.schema)
             if segment.is_parquet:
-                parts.append(_Part(_columns_of(segment.schema), [store.url_of(segment.file)]))
+                parts.append(_Part(columns, [store.url_of(segment.file)]))
             else:
-                parts.append(_in_memory(segment_files.load(store, segment)))
+                parts.append(_Part(columns, [], arrow_file=segment))
         if source.file:
             parts.append(_in_memory(pa.ipc.open_stream(pa.memory_map(source.file)).read_all()))
         parts += map(_in_memory, segment_files.grouped(source.tail))
@@ -182,7 +190,7 @@ class Relations:
     def define(self, relation: Relation, used: Used, twins: Twins) -> None:
         """Create or replace the view of a stream or table, unless it is as a query needs it."""
         names = relation.columns
-        if used is not None and len(names) > _NARROW_COLUMNS:
+        if used is not None and (len(names) > _NARROW_COLUMNS or relation.has_arrow_files):
             names = [name for name in names if name.lower() in used]
         shown = {name: named(twins.inner_name(name)) for name in names}
         if shown == relation.shown:
@@ -249,6 +257,11 @@ class Relations:
                 alike.setdefault((key, copied), []).append(part)
             elif part.table:
                 yield _Scan(columns, self._register(relation, part.table, columns))
+            elif part.arrow_file:
+                indices = [index for index, _ in columns.values()]
+                read = segment_files.load_columns(self._segment_store, part.arrow_file, indices)
+                relation.view_bytes += sum(each.get_total_buffer_size() for each in read.values())
+                yield _Scan(columns, self._register(relation, read, columns))
             else:
                 yield _Scan(columns, None)
         for parts in alike.values():
@@ -258,7 +271,10 @@ class Relations:
             yield _Scan(_among(parts[0], names), sql)
 
     def _register(
-        self, relation: Relation, events: Table, columns: dict[str, tuple[int, Any]]
+        self,
+        relation: Relation,
+        events: Table | dict[int, Column],
+        columns: dict[str, tuple[int, Any]],
     ) -> str:
         """Make some columns of a table known to DuckDB, and return the name for them."""
         alias = f"\x01rows {next(self._numbers)}"
@@ -283,7 +299,7 @@ class Relations:
 
 
 def _size_bytes(relations: Iterable[Relation]) -> int:
-    return sum(relation.size_bytes for relation in relations)
+    return sum(relation.size_bytes + relation.view_bytes for relation in relations)
 
 
 @lru_cache(1024)

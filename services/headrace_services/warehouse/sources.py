@@ -92,6 +92,11 @@ class Sources:
                 self._acknowledged[name] = engine.log[name].head.end_offset
                 await engine.compactor.compact_if_due(name)
 
+    async def compact(self) -> None:
+        """Compact even short tails, as their stored size does not tell their size in memory."""
+        for name, acknowledged in list(self._acknowledged.items()):
+            await self._engine.compactor.compact_if_due(name, due_before=acknowledged)
+
     async def _read_table(self, name: str) -> Table:
         try:
             return await read_table(self._engine, name, self._declaration(name), self._requester)

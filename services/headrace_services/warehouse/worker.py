@@ -17,6 +17,7 @@ import msgspec
 import pyarrow as pa
 
 from headrace_broker.hiding import Hidden
+from headrace_broker.memory.failures import is_lack_of_memory
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions.sql import named, quote
 from headrace_engine.confinement import Confinement
@@ -132,7 +133,8 @@ class Worker:
             except _WithdrawnError:
                 pass
             except InvalidError as error:
-                refusal = Refusal(unmarked(error.message), error.hint)
+                lacks: Any = "memory" if is_lack_of_memory(error.__context__) else None
+                refusal = Refusal(unmarked(error.message), error.hint, lacks)
             except (
                 duckdb.Error,
                 duck.SqlError,
@@ -176,6 +178,8 @@ class Worker:
         twins = Twins([each.columns for each in relations], trees)
         for relation in relations:
             self._relations.define(relation, used, twins)
+        # A view may have read columns into memory.
+        self._resources.give_rest_to_duckdb(self._relations.size_bytes())
         called = {node.get("function_name", "").lower() for node in syntax.nodes(trees)}
 
         def uses(kind: str) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import duckdb
 
+from headrace_broker.memory.failures import is_lack_of_memory
 from headrace_dscl import decimals, shapes
 from headrace_dscl.expressions.sql import named
 from headrace_dscl.shapes import Shape
@@ -195,7 +196,9 @@ class OperandTypes:
             try:
                 relation = self._db.sql(f"FROM ({sql}) LIMIT 0", params=parameters or None)
                 self._bound[sql] = Outputs(relation.columns, [*map(_shape, relation.types)])
-            except duckdb.Error:
+            except duckdb.Error as error:
+                if is_lack_of_memory(error):
+                    raise
                 self._bound[sql] = Outputs([], [])  # If the query is at fault, running it says why.
         return self._bound[sql]
 
