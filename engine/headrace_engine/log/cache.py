@@ -52,7 +52,7 @@ class AppendCache:
 
     def add(self, stream: str, batch: Batch) -> int:
         """Keep a batch, and return its size in memory."""
-        size_bytes = batch.table.get_total_buffer_size()
+        size_bytes: int = batch.table.get_total_buffer_size()
         self._by_stream.setdefault(stream, []).append(batch)
         self._order.append(_Appended(stream, size_bytes))
         self._size_bytes += size_bytes
