@@ -12,8 +12,10 @@ A dry run takes the same path and writes nothing. Where the real command would r
 answers `refused`.
 """
 
+import asyncio
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from msgspec import Struct
@@ -36,11 +38,15 @@ from headrace_engine.runtime.scheduler import UnknownError
 from headrace_engine.runtime.succession import Succession
 from headrace_engine.storage import RunFilter, RunRecord
 from headrace_engine.storage.keys import RunKey
+from headrace_engine.tasks import Scope
 from headrace_engine.workflow.lifecycle import ACTIVE, ENDED, UNFINISHED, ConflictError, State
 from headrace_engine.workflow.run import Run
 
 _CHANGE_S = 2.0
 """A run that is parked for a change goes on by itself after this, should the change not come."""
+BATCH_WAIT_S = 20.0
+"""For how long a change waits for a partly committed batch that is in its way."""
+_RECHECK_S = 0.5
 
 
 class _Application(Struct, kw_only=True):
@@ -342,6 +348,30 @@ class Documents:
 
         A live run is parked for the change, not stopped, so that it goes on after a crash.
         """
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + BATCH_WAIT_S
+        while True:
+            try:
+                return await self._change_unless_cut(application, run_id)
+            except change.PartlyCommittedError:
+                if loop.time() >= deadline or not await self._await_batch(application, run_id):
+                    raise
+
+    async def _await_batch(self, application: _Application, run_id: str) -> bool:
+        """Wait a while for the batch that is in a change's way. Return False if its run is at rest."""
+        await self._scheduler.wake(run_id)  # It may have been parked for the change.
+        run = self._scheduler.live.get(run_id)
+        if run is None or run.state not in ACTIVE:
+            return False
+        is_refused = partial(
+            change.unfinished_batch_refusal, run, application.network, application.reset
+        )
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_RECHECK_S):
+                await run.progressed.wait_for(lambda: not is_refused(), Scope())
+        return True
+
+    async def _change_unless_cut(self, application: _Application, run_id: str) -> bool:
         while True:
             async with self._scheduler.hold(run_id) as run:
                 if run.state in ENDED:
@@ -371,6 +401,9 @@ class Documents:
             self._check_update(application)
         elif {*comparison.lost} - {*application.reset}:
             application.is_refused = True
+        elif run.state not in ACTIVE:
+            with application.noting_refusal():
+                change.validate(environment, run, network, application.reset)
         if application.force:
             return
         with application.noting_refusal():

@@ -23,7 +23,7 @@ from headrace_dscl.errors import suggest
 from headrace_dscl.network import Network
 from headrace_engine.runtime.change import change, refuse_rereading
 from headrace_engine.runtime.scheduler import UnknownError
-from headrace_engine.runtime.succession import Succession
+from headrace_engine.runtime.succession import Succession, refuse_unfinishable_batch
 from headrace_engine.storage import RunFilter
 from headrace_engine.storage.keys import RunKey
 from headrace_engine.workflow import checkpoints, reuse
@@ -150,6 +150,7 @@ class RunCommands:
             if not (force or old.origin):
                 await self._duplicates.prepare(network)
                 self._duplicates.check(network, given)
+            refuse_unfinishable_batch(self._scheduler.environment, network)
             self._updates.check_rerun(old, whole)
             run = self._scheduler.repository.create(network, given, old.origin)
             reuse.give(results, run)

@@ -26,6 +26,7 @@ from headrace_engine.storage.keys import (
     inherited_state_owner,
 )
 from headrace_engine.storage.state_tree import StateTree
+from headrace_engine.streaming import cuts
 from headrace_engine.workflow.alerting import Retirement
 from headrace_engine.workflow.context import Environment
 from headrace_engine.workflow.lifecycle import ConflictError
@@ -68,6 +69,18 @@ class RereadError(ConflictError):
         super().__init__(
             f"the pipeline {pipeline.id!r} would read {pipeline.source!r} again, and add to all that "
             "it has written already; keep its activityID and reset only its stages, or give --force to do so anyway"
+        )
+
+
+class PartlyCommittedError(ConflictError):
+    """A change concerns stages that a partly committed batch still needs (see `streaming/cuts.py`)."""
+
+    code = "batch_partly_committed"
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"{reason}; try again when the batch has finished, or reset the pipeline. "
+            "Later stages can be changed now"
         )
 
 
@@ -121,6 +134,37 @@ def _has_read(environment: Environment, run: Run, pipeline: Pipeline) -> bool:
     return inherited_state_owner(run.network.name, pipeline.id) in environment.inheritance.values
 
 
+def _pipelines_under_way(
+    run: Run, network: Network
+) -> Iterator[tuple[StateTree, Pipeline, Pipeline]]:
+    """Yield the branch of each pipeline that has begun, with its old and its new version."""
+    for tree, old in steps_with_state(run):
+        new = network.steps.get(old.id)
+        inside = tree.children.get(StepKey.INSIDE + old.id)
+        if inside and isinstance(old, Pipeline) and isinstance(new, Pipeline):
+            yield inside, old, new
+
+
+def unfinished_batch_refusal(run: Run, network: Network, reset: Collection[str]) -> str | None:
+    """Return why a change must wait for a partly committed batch, if it must."""
+    for tree, old, new in _pipelines_under_way(run, network):
+        if any(cuts.cuts_in(tree)) and (
+            reason := cuts.refusal(tree, cuts.outline(old), new, reset)
+        ):
+            return reason
+    return None
+
+
+def _drop_outdated_cuts(run: Run, network: Network, has_new_values: bool) -> None:
+    """Have a batch that was cut, but has had no effects yet, pass the new stages from the first."""
+    for tree, old, new in _pipelines_under_way(run, network):
+        for cut in reversed(list(cuts.cuts_in(tree))):
+            if not cut.has_effects and (
+                has_new_values or cuts.obstacle(cut, cuts.outline(old), new)
+            ):
+                cut.drop()
+
+
 def compare(environment: Environment, run: Run, network: Network) -> Comparison:
     network = environment.rulebook.amended(network)
     old = {step.id for step in run.network.activities}
@@ -135,11 +179,13 @@ def compare(environment: Environment, run: Run, network: Network) -> Comparison:
 
 
 def validate(environment: Environment, run: Run, network: Network, reset: Collection[str]) -> None:
-    """Raise `LossError` if a change would lose or mix up state that is not to be reset."""
+    """Raise `ConflictError` if a change would lose or mix up state that is not to be reset."""
     found = conflicts(run, environment.rulebook.amended(network))
     reasons = [reason for step_id, reason in found.items() if step_id not in reset]
     if reasons:
         raise LossError("; ".join(reasons))
+    if reason := unfinished_batch_refusal(run, network, reset):
+        raise PartlyCommittedError(reason)
 
 
 def change(
@@ -149,7 +195,7 @@ def change(
     values: Mapping[str, Any],
     reset: Collection[str] = (),
 ) -> None:
-    """Change a run, or raise `LossError` and leave it as it was."""
+    """Change a run, or raise `ConflictError` and leave it as it was."""
     network = environment.rulebook.amended(network)
     validate(environment, run, network, reset)
 
@@ -169,6 +215,7 @@ def change(
         record = Changed(run.engine.now(), edits, sorted(variables), run.network.source)
         run.tree.set(RunKey.CHANGED, record)
 
+    _drop_outdated_cuts(run, network, has_new_values=bool(variables))
     remaining = steps_with_state(run)
     run.adopt(network, values)
     own_pipelines = {pipeline.id for pipeline in within(network.document.composition, Pipeline)}
@@ -225,6 +272,7 @@ def discard_stage_state(
     """Delete one stage's keyed state, and the record of its layout. `owner` is its pipeline's."""
     engine.journal.clear_keyed_state(f"{owner}{stage_id}\n")
     environment.inheritance.child(owner).drop(stage_id)
+    cuts.note_reset(environment.inheritance.child(owner), stage_id)
 
 
 def _adjust_position(tree: StateTree, old: Step, new: Step | None, variables: set[str]) -> None:

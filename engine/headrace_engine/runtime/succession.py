@@ -12,11 +12,29 @@ from headrace_dscl.elements.activities import Pipeline
 from headrace_dscl.elements.common import Step
 from headrace_dscl.network import Network, layout_digest
 from headrace_engine.engine import Engine
-from headrace_engine.runtime.change import LossError, RereadError, discard_stage_state
+from headrace_engine.runtime.change import (
+    LossError,
+    PartlyCommittedError,
+    RereadError,
+    discard_stage_state,
+)
 from headrace_engine.runtime.declarations import Declarations, reachable_pipelines
 from headrace_engine.storage.keys import inherited_state_owner
+from headrace_engine.streaming import cuts
 from headrace_engine.workflow.alerting import Retirement
 from headrace_engine.workflow.context import Environment
+
+
+def refuse_unfinishable_batch(
+    environment: Environment, network: Network, reset: Collection[str] = ()
+) -> None:
+    """Raise `PartlyCommittedError` if a new run could not finish a batch that the last has begun."""
+    for name, pipeline in reachable_pipelines(network, network.document.composition):
+        inherited = environment.inheritance.children.get(inherited_state_owner(name, pipeline.id))
+        if not (inherited and pipeline.start == "last-run"):
+            continue
+        if reason := cuts.inherited_refusal(inherited, pipeline, reset):
+            raise PartlyCommittedError(reason)
 
 
 class Succession:
@@ -43,7 +61,7 @@ class Succession:
         """The new version's pipelines that inherit, by the owner of their state."""
 
     def check(self, reset: Collection[str], force: bool) -> None:
-        """Raise `LossError` or `RereadError`, unless `reset` and `force` consent to what follows."""
+        """Raise `ConflictError`, unless `reset` and `force` consent to what follows."""
         reasons = [
             f"{reason} (apply it with --reset {step_id}, or give it a new activityID)"
             for step_id, reason in self.lost().items()
@@ -51,6 +69,7 @@ class Succession:
         ]
         if reasons:
             raise LossError("; ".join(reasons))
+        refuse_unfinishable_batch(self._environment, self._network, reset)
         if not force and (pipeline := self._rereading(reset)):
             raise RereadError(pipeline)
 

@@ -259,6 +259,8 @@ class PipelineKey:
     """In the branch of inherited state: a copy of a partly committed batch."""
     BATCH_OF: Final = "copy of"
     """In that copy: the run and the path of the batch that is going on with it."""
+    STAGES: Final = "stages at the cut"
+    """In that copy: an outline of the stages under which the last part committed."""
     CALL_SIZE: Final = "size"
     PASSED: Final = "passed"
     REPLY: Final = "reply "

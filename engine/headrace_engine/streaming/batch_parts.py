@@ -8,7 +8,8 @@ effects of the earlier operators together with the pipeline's position.
 
 So the earlier operators see the batch once and whole, and their calls keep their idempotency keys.
 After a crash they run again, and the parts go on from the record. The input of the parts is stored
-beside it, as a new lookup table or document could make those operators give other rows.
+beside it, as a new lookup table could make those operators give other rows. `cuts.py` says how a
+document may change meanwhile.
 
 Only a single row can be too large, and it then becomes a dead letter.
 """
@@ -21,13 +22,15 @@ from msgspec.structs import replace
 
 from headrace_broker.faults import failed
 from headrace_dscl.declare import within
-from headrace_dscl.elements.stages import InvokeStage, Stage
+from headrace_dscl.elements.stages import Stage
+from headrace_engine.crashes.work import key_of
 from headrace_engine.growth_quota import GrowthQuota, QuotaError, SizeLimits
 from headrace_engine.rows import null_padding, tables, value_sizes
 from headrace_engine.rows.tables import ARRIVED, Table
 from headrace_engine.stages import OF_OTHER, StatefulStage
 from headrace_engine.storage.keys import PipelineKey
 from headrace_engine.storage.state_tree import StateTree
+from headrace_engine.streaming.cuts import cuts_in, makes_calls, needs_all_rows
 from headrace_engine.streaming.planner import OffsetRange
 from headrace_engine.streaming.routing import Operator
 from headrace_engine.streaming.sql_operator import verdict_on
@@ -64,8 +67,7 @@ class _Slot:
         self.first = stages[0] if stages else None
         self.name = stages[0].id if stages else ""
         self.stages = {stage.id: stage for stage in inner}
-        makes_calls = any(isinstance(stage, InvokeStage) for stage in inner)
-        self.can_cut = bool(stages) and not (makes_calls or is_before_single_call)
+        self.can_cut = bool(stages) and not (makes_calls(stages) or is_before_single_call)
         """A call cannot be discarded, and one with `each="all"` needs all the rows."""
         self.can_blame = not any(map(_gives_stored_rows, inner[1:]))
         """Whether all that it adds is made of the row that it is given."""
@@ -82,8 +84,12 @@ def _gives_stored_rows(stage: Stage) -> bool:
     return bool(stage.revises_for_s()) or stage.columns_read() is not None
 
 
-def _needs_all_rows(stages: Sequence[Stage]) -> bool:
-    return any(call.each == "all" for stage in stages for call in within(stage, InvokeStage))
+def progress_of(batch: StateTree) -> int:
+    """Return a number that changes whenever a part of a batch commits."""
+    stored = [
+        (cut.tree.path, cut.tree.get(PipelineKey.PROGRESS, Progress)) for cut in cuts_in(batch)
+    ]
+    return key_of(repr(sorted((path, done.parts) for path, done in stored if done)))
 
 
 class BatchRunner:
@@ -103,7 +109,7 @@ class BatchRunner:
         self._commit_part = commit_part
         stages = [chain.stages_of.get(index, []) for index in range(len(chain.operators))]
         last_single_call = max(
-            (index for index, each in enumerate(stages) if _needs_all_rows(each)), default=-1
+            (index for index, each in enumerate(stages) if needs_all_rows(each)), default=-1
         )
         self._slots = [_Slot(each, index < last_single_call) for index, each in enumerate(stages)]
 

@@ -26,7 +26,7 @@ from headrace_engine.log.streams import Log
 from headrace_engine.rows import event_json
 from headrace_engine.stages import BUILT_IN, DEAD_LETTERS, OF_OTHER
 from headrace_engine.storage.keys import PipelineKey
-from headrace_engine.streaming import unfinished_batch
+from headrace_engine.streaming import cuts, unfinished_batch
 from headrace_engine.streaming.keyed_state import StateChanges
 from headrace_engine.streaming.open_calls import report_unknown_outcome
 from headrace_engine.streaming.planner import Position, batch_key
@@ -58,6 +58,8 @@ class BatchCommit(Struct, frozen=True, kw_only=True):
     """Where the pipeline stands after the batch."""
     part: Part | None
     """Set if this is only a part of the batch, which leaves the pipeline at the batch's start."""
+    stages: list[cuts.StageOutline]
+    """With a part: the stages that a later run must have to finish the batch."""
     state_owner: str
     """The name of the pipeline's state. The owner of each stage's keyed state begins with it."""
     is_inherited: bool
@@ -106,6 +108,7 @@ def build_commit(
             partly_until=plan.stop if transaction.part else None,
         ),
         part=transaction.part,
+        stages=cuts.outline(pipeline) if transaction.part else [],
         state_owner=state_owner,
         is_inherited=transaction.pipeline.is_inherited,
     )
@@ -180,7 +183,8 @@ def apply_commit(commit: BatchCommit, context: Context) -> None:
         context.environment.inheritance.set(commit.state_owner, commit.position)
         inherited = context.environment.inheritance.child(commit.state_owner)
         if commit.part:
-            unfinished_batch.record(context.tree.child(batch_key(commit.batch_number)), inherited)
+            batch_tree = context.tree.child(batch_key(commit.batch_number))
+            unfinished_batch.record(batch_tree, commit.stages, inherited)
         else:
             inherited.drop(PipelineKey.UNFINISHED)
     elif commit.position.finished:

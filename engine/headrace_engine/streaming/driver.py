@@ -33,8 +33,8 @@ from headrace_engine.rows.tables import Table
 from headrace_engine.rows.times import FORMAT_1_UNTIL
 from headrace_engine.stages import StatefulStage
 from headrace_engine.storage.keys import PipelineKey, StateKey, StepKey
-from headrace_engine.streaming import unfinished_batch
-from headrace_engine.streaming.batch_parts import BatchRunner
+from headrace_engine.streaming import cuts, unfinished_batch
+from headrace_engine.streaming.batch_parts import BatchRunner, progress_of
 from headrace_engine.streaming.batch_size import BatchSizer
 from headrace_engine.streaming.commit import (
     apply_commit,
@@ -47,7 +47,6 @@ from headrace_engine.streaming.inheritance import InheritedState
 from headrace_engine.streaming.input_waiter import InputWaiter
 from headrace_engine.streaming.operator_chain import OperatorChain
 from headrace_engine.streaming.planner import (
-    BatchPlan,
     BatchPlanner,
     Position,
     batch_key,
@@ -198,6 +197,9 @@ class PipelineDriver:
         tree = self._context.tree
         inherited = self._context.environment.inheritance.child(self._owner)
         if unfinished_batch.is_overtaken(tree, self._position, inherited):
+            if reason := cuts.inherited_refusal(inherited, self.pipeline):
+                hint = "apply the earlier document until that batch is done, or reset the pipeline"
+                raise failed("error", reason, hint)
             self._planner.drop_batches()
             self._position = replace(self._position, partly_until=None)
             tree.set(PipelineKey.POSITION, self._position)
@@ -283,7 +285,7 @@ class PipelineDriver:
         try:
             job = partial(self._process_and_commit, rows, transaction)
             guard = self._context.environment.crash_guard
-            await (guard.watch(self._work_of(transaction.plan), job) if guard else job())
+            await (guard.watch(self._work_of(transaction), job) if guard else job())
         finally:
             for stage, counts in transaction.counts.items():
                 self._run.tracker.in_flight[stage] -= counts.entered
@@ -295,6 +297,8 @@ class PipelineDriver:
         )
         self._uncommitted -= 1
         self._batch_advanced.notify_all()
+        if transaction.is_cut:
+            self._run.progressed.notify_all()  # A change of the document may be waiting for this.
 
         processed_s = self._engine.now() - started
         await self._engine.journal.durable()
@@ -311,11 +315,14 @@ class PipelineDriver:
         if self._engine.inputs.is_replaying:
             self._run.progressed.notify_all()
 
-    def _work_of(self, plan: BatchPlan) -> Work:
+    def _work_of(self, transaction: BatchTransaction) -> Work:
+        plan = transaction.plan
         pipeline = self.pipeline
         path = self._context.tree.path
         offsets = range(plan.offset, plan.stop)
-        return Work(self._run, self._tasks.scope, pipeline.id, path, offsets, pipeline.source)
+        progress = partial(progress_of, transaction.context.tree)
+        scope = self._tasks.scope
+        return Work(self._run, scope, pipeline.id, path, offsets, pipeline.source, progress)
 
     async def _process_and_commit(self, rows: Table, transaction: BatchTransaction) -> None:
         await self._process(rows, transaction)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from headrace_engine.storage.keys import PipelineKey
 from headrace_engine.storage.state_tree import StateTree
+from headrace_engine.streaming.cuts import StageOutline
 from headrace_engine.streaming.planner import BatchPlan, Position, batch_key
 from headrace_engine.streaming.transaction import Progress
 
@@ -23,7 +24,7 @@ _KINDS: dict[str, Any] = {
 """What is copied. Replies are not, as another run's calls have other keys."""
 
 
-def record(batch: StateTree, inherited: StateTree) -> None:
+def record(batch: StateTree, stages: list[StageOutline], inherited: StateTree) -> None:
     """Copy a batch of which a part is committing. `inherited` is the branch of the pipeline's state."""
     copy = inherited.child(PipelineKey.UNFINISHED)
     if copy.get(PipelineKey.BATCH_OF, str) != _name(batch):
@@ -31,6 +32,8 @@ def record(batch: StateTree, inherited: StateTree) -> None:
         assert plan
         copy.set(PipelineKey.BATCH_OF, _name(batch))
         copy.set(PipelineKey.PLAN, replace(plan, replays=[]))
+    if copy.get(PipelineKey.STAGES, list[StageOutline]) != stages:
+        copy.set(PipelineKey.STAGES, stages)
     _copy_progress(batch, copy)
 
 

@@ -3,7 +3,7 @@
 Isolating any of it stops the run where it stands. The run keeps its position, and can be resumed.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import xxhash
@@ -20,7 +20,7 @@ ISOLATED_HINT = "mend the cause, or change the document, and then resume the run
 class Work(work.Work):
     """A batch or an activity."""
 
-    __slots__ = ("_activity", "_offsets", "_path", "_run", "_scope", "_stream")
+    __slots__ = ("_activity", "_offsets", "_path", "_progress", "_run", "_scope", "_stream")
 
     stops_run = True
 
@@ -32,14 +32,19 @@ class Work(work.Work):
         path: str,
         offsets: range | None = None,
         stream: str = "",
+        progress: Callable[[], int] = int,
     ) -> None:
-        """`path` is its branch of the run's state tree, and `offsets` are the events of a batch."""
+        """`path` is its branch of the run's state tree, and `offsets` are the events of a batch.
+
+        `progress` returns a number that changes when some of the work commits.
+        """
         self._run = run
         self._scope = scope
         self._activity = activity
         self._path = path
         self._offsets = offsets
         self._stream = stream
+        self._progress = progress
 
     @property
     def key(self) -> int:
@@ -72,6 +77,9 @@ class Work(work.Work):
     @property
     def scope(self) -> Scope:
         return self._scope
+
+    async def position(self) -> int:
+        return self._progress()
 
     @contextmanager
     def held_back(self) -> Iterator[None]:
