@@ -348,14 +348,24 @@ class Documents:
 
         A live run is parked for the change, not stopped, so that it goes on after a crash.
         """
+        with suppress(change.PartlyCommittedError):
+            return await self._park_and_change(application, run_id)
+        if not await self._change_after_batch(application, run_id):
+            # Starting a run instead would repeat the output, which the caller cannot have expected.
+            raise ConflictError(
+                f"the run {run_id} has ended while the change waited for its batch; "
+                "apply again to start a new run"
+            )
+        return True
+
+    async def _change_after_batch(self, application: _Application, run_id: str) -> bool:
+        """Let a partly committed batch finish under the document that it began with, and then change."""
         loop = asyncio.get_running_loop()
         deadline = loop.time() + BATCH_WAIT_S
-        while True:
-            try:
-                return await self._change_unless_cut(application, run_id)
-            except change.PartlyCommittedError:
-                if loop.time() >= deadline or not await self._await_batch(application, run_id):
-                    raise
+        while loop.time() < deadline and await self._await_batch(application, run_id):
+            with suppress(change.PartlyCommittedError):
+                return await self._park_and_change(application, run_id)
+        return await self._park_and_change(application, run_id)
 
     async def _await_batch(self, application: _Application, run_id: str) -> bool:
         """Wait a while for the batch that is in a change's way. Return False if its run is at rest."""
@@ -371,7 +381,7 @@ class Documents:
                 await run.progressed.wait_for(lambda: not is_refused(), Scope())
         return True
 
-    async def _change_unless_cut(self, application: _Application, run_id: str) -> bool:
+    async def _park_and_change(self, application: _Application, run_id: str) -> bool:
         while True:
             async with self._scheduler.hold(run_id) as run:
                 if run.state in ENDED:

@@ -10,6 +10,7 @@ from headrace.node.documents import BATCH_WAIT_S
 from headrace_engine.growth_quota import SizeLimits
 from headrace_engine.runtime.change import PartlyCommittedError, RereadError
 from headrace_engine.streaming.sql_operator import SqlOperator
+from headrace_engine.workflow.lifecycle import ConflictError
 from support.catalog import numbers
 from support.dying import Host
 from support.world import document, open_node
@@ -146,6 +147,18 @@ async def test_a_running_batch_finishes_under_the_document_that_it_began_with(tm
         await node.streams.publish("in", b'{"n": 50, "s": "", "l": [1]}\n')
         await asyncio.sleep(12 * delay_s)
         assert await numbers(node, "out") == [*ADDED, 250 if is_in_time else 150]
+
+
+async def test_a_change_that_waits_for_a_batch_starts_no_run_if_its_own_ends(tmp_path):
+    async with open_node(tmp_path, START, slow_service(1)) as node:
+        await node.streams.publish("in", EVENTS.encode())
+        first = await node.documents.apply("d", doc(ADD + CUT + CALL))
+        await asyncio.sleep(1.5)
+        change = asyncio.create_task(node.documents.apply("d", doc(CUT + ADD + CALL)))
+        await asyncio.sleep(0.1)
+        await node.command(first["run"], "cancel")
+        with pytest.raises(ConflictError, match="has ended while the change waited"):
+            await change
 
 
 async def test_a_later_run_must_be_able_to_finish_the_batch_that_it_inherits(tmp_path):
