@@ -49,6 +49,14 @@ _OPERATOR_FUNCTIONS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "
 _TAKE_ANY_JSON = ("field", "struct", "like", "ilike", "concat_ws", "to_json", "json_object")
 """The operations and functions whose SQL treats a value in JSON exactly as it would a typed one."""
 
+JSON_AS_TEXT = "json_extract_string", "json_extract_path_text", "json_value", "json_pretty"
+_WRITES_JSON = (
+    "to_json", "array_to_json", "row_to_json", "json", "json_quote", "json_object", "json_array",
+    "json_extract", "json_extract_path", "json_insert", "json_replace", "json_set", "json_remove",
+    "json_merge_patch", "json_merge_patch_diff", "json_deep_merge", "json_strip_nulls",
+    *JSON_AS_TEXT,
+)  # fmt: skip
+
 
 class NeedsSplitError(Exception):
     """No one piece of SQL gives each row what it would get alone. The rows must be split by kind."""
@@ -65,6 +73,13 @@ def operation_of(node: Node) -> str:
         return node.op
     name: str = node.value
     return _OPERATOR_FUNCTIONS.get(name, name) if len(node.args) == 2 else name
+
+
+def writes_json(node: Node) -> bool:
+    """Whether a node gives JSON, or its text, with some or all of the values of its operands."""
+    if node.op in ("cast", "try_cast"):
+        return bool(node.value == "JSON")
+    return node.op == "call" and node.value in _WRITES_JSON
 
 
 def wants_times(node: Node) -> bool:
@@ -152,6 +167,9 @@ class Translator:
         args = [self.translate(arg, operands_want_time) for arg in node.args]
         if self._is_speculative and _needs_split(operation_of(node), args):
             raise NeedsSplitError
+        is_writing = self._is_speculative and writes_json(node)
+        if is_writing and any(arg.shape.holds("decimal") for arg in args):
+            raise NeedsSplitError  # Decimals would become plain JSON numbers.
         return self._operate(node, args, wants_time)
 
     def _is_variable_path(self, node: Node) -> bool:

@@ -81,5 +81,17 @@ def from_strings(values: Column) -> Column:
     return rewritten(values, lambda texts: as_json(_replaced(texts, pattern, r"\1")))
 
 
+def as_digits(texts: Column) -> Column:
+    """Undo `as_strings` in text that was taken from the JSON, or in lists of such text."""
+    if pa.types.is_list(texts.type):
+        return pa.ListArray.from_arrays(
+            texts.offsets, as_digits(texts.values), mask=texts.is_null()
+        )
+    if pa.types.is_null(texts.type):
+        return texts
+    digits = rf"(-?[\d.]+){TAG}"
+    return _replaced(texts.cast(pa.string()), rf'"\\u0001{digits}"|^\x01{digits}$', r"\1\2")
+
+
 def _replaced(texts: Column, pattern: str, replacement: str) -> Column:
     return pc.replace_substring_regex(texts, pattern, replacement)

@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 from headrace_dscl.expressions import alternatives, arithmetic, paths, time_sql
 from headrace_dscl.expressions.sql import (
     COMPARISONS,
+    JSON_AS_TEXT,
     NOTHING,
     NeedsSplitError,
     Sql,
@@ -26,10 +27,11 @@ from headrace_dscl.expressions.sql import (
     may_round,
     operation_of,
     wants_times,
+    writes_json,
 )
 from headrace_dscl.expressions.tree import Node, column
 from headrace_dscl.shapes import DECIMAL
-from headrace_engine.rows import duck, json_decimals, null_decimals, splitting, tables
+from headrace_engine.rows import duck, json_decimals, jsonrows, null_decimals, splitting, tables
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.row_sets import (
     Gathered,
@@ -222,7 +224,8 @@ class Evaluator:
                 gathered.add(indices, Result([values], {}))
                 continue
             for within, typed in by_kinds(operands, _reads_numbers(step, operands)):
-                gathered.add(indices.take(within), self._on_typed(step, typed))
+                apply = self._as_json if writes_json(node) else self._on_typed
+                gathered.add(indices.take(within), apply(step, typed))
         whole = gathered.result()
 
         failures: dict[int, str] = {}
@@ -247,13 +250,14 @@ class Evaluator:
         results = {}
         unites_types = operation_of(node) in null_decimals.SIDE_BY_SIDE
         for index, arg in enumerate(node.args):
-            if self._is_plain_constant(arg, wants_times(node)):
+            is_tagged = writes_json(node) and self._translated(arg, rows).shape.holds("decimal")
+            if not is_tagged and self._is_plain_constant(arg, wants_times(node)):
                 args.append(arg)
                 continue
             results[str(index)] = self._evaluate(arg, rows, wants_times(node))
             operand = column(str(index))
             has_own_scale = arg.op in ("cast", "try_cast") and arg.value.endswith(")")
-            if has_own_scale:
+            if has_own_scale and not is_tagged:
                 operand = Node("cast", (operand,), arg.value)
             elif unites_types and self._translated(arg, rows).shape == DECIMAL:
                 operand = Node("cast", (operand,), "DECIMAL")  # Its null has that type too.
@@ -278,6 +282,23 @@ class Evaluator:
         if value.type == pa.int64() and node.op != "variable":
             return not is_wide(value).true_count
         return not tables.shape_of(value.type).holds_json
+
+    def _as_json(self, step: _Step, operands: Operands) -> Result:
+        """Apply an operation that writes JSON. Decimals pass through it as strings, and end up tagged."""
+        node = step.node
+        keys = map(str, range(0, len(node.args), 2)) if node.value == "json_object" else ()
+        marked = {
+            name: _contiguous(json_decimals.as_strings(jsonrows.json_column(values, tags=True)))
+            for name in operands.columns.keys() - keys
+            if _has_decimals(values := operands.columns[name])
+        }
+        if not marked:
+            return self._on_typed(step, operands)
+        if node.value in ("array_to_json", "row_to_json"):  # These take no JSON.
+            step = step._replace(node=Node("call", node.args, "to_json"))
+        result = self._on_typed(step, Operands({**operands.columns, **marked}, operands.count))
+        undo = json_decimals.as_digits if node.value in JSON_AS_TEXT else json_decimals.from_strings
+        return Result([_contiguous(undo(values)) for values in result.variants], result.failures)
 
     def _on_typed(self, step: _Step, operands: Operands) -> Result:
         """Apply an operation to operands of one kind each, and find the rows that it fails on."""
@@ -379,6 +400,10 @@ def _step_value(node: Node) -> Any:
 
 def _has_tags(rows: Inputs) -> bool:
     return any(map(json_decimals.has_tags, rows.columns.values()))
+
+
+def _has_decimals(values: Column) -> bool:
+    return tables.shape_of(values.type).holds("decimal") or json_decimals.has_tags(values)
 
 
 def _reads_columns(node: Node) -> bool:

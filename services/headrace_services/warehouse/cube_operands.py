@@ -8,6 +8,7 @@ from duckdb.func import PythonUDFType
 
 from headrace_dscl import shapes
 from headrace_dscl.expressions import paths
+from headrace_dscl.expressions.arithmetic import ON_INTEGERS
 from headrace_dscl.expressions.ordering import VALUE, booleans_as_numbers
 from headrace_dscl.expressions.sql import (
     COMPARISONS,
@@ -22,7 +23,6 @@ from headrace_engine.rows import key_parts
 from headrace_services.stages.aggregates import takes_only_numbers
 from headrace_services.warehouse.mixed import numbers
 from headrace_services.warehouse.mixed.decimal_members import IsDecimal, MayHaveDecimals, decimal_at
-from headrace_services.warehouse.mixed.editor import as_json
 from headrace_services.warehouse.mixed.numbers import CANONICAL, KEY, TOTAL, ExactTranslator
 from headrace_services.warehouse.mixed.order import order_key, with_order_key
 from headrace_services.warehouse.mixed.times import is_time
@@ -65,6 +65,34 @@ def with_times_read(node: Node, translator: Translator) -> Node | None:
     is_null = Node("is", (others[0], literal(None)))
     otherwise = Node("case", (is_null, literal(None), literal(node.op == "<>")))
     return Node("call", (test, otherwise), "coalesce")
+
+
+def with_range_checks(node: Node, *, is_shown: bool = True) -> Node:
+    """Return a measure that fails where a step on doubles may round an integer (see `rounding.py`)."""
+    new = Node(node.op, tuple(with_range_checks(a, is_shown=False) for a in node.args), node.value)
+    if node.op == "aggregate":
+        is_checked = node.value.name == "sum" and not is_shown
+        return Node(numbers.CHECKED, (new, node)) if is_checked else new
+    operands = [arg for arg in node.args if any(paths.paths_in(arg))]
+    if operands and operation_of(node) in ON_INTEGERS:
+        return Node(numbers.CHECKED, (new, node, *operands))
+    return new
+
+
+def with_exact_doubles(node: Node, translator: Translator) -> Node:
+    """Return an expression that reads its columns of doubles as JSON, whose integers stay exact."""
+    if paths.parts_of(node):
+        is_double = translator.translate(node).shape == shapes.DOUBLE
+        return Node(numbers.MIXED, (node,)) if is_double else node
+    args = [with_exact_doubles(arg, translator) for arg in node.args]
+    op = operation_of(node)
+    if op in ("coalesce", "case") and translator.translate(node).shape == shapes.DOUBLE:
+        # JSON beside a number would be read as a double again.
+        results = [*range(1, len(args), 2), -1] if op == "case" else range(len(args))
+        for index in results:
+            if translator.translate(args[index]).kind in ("integer", "double"):
+                args[index] = Node("call", (Node(numbers.MIXED, (args[index],)),), "to_json")
+    return Node(node.op, tuple(args), node.value)
 
 
 class CubeTranslator(ExactTranslator):
@@ -134,21 +162,6 @@ class CubeOperands:
             return None
 
         return tree.rewrite(exact)
-
-    def with_exact_doubles(self, tree: Node) -> Node:
-        """Return a measure that reads its columns of doubles as JSON, whose integers stay exact."""
-
-        def as_mixed(node: Node) -> Node | None:
-            if not paths.parts_of(node):
-                return None
-            value = self.translator.translate(node)
-            return (
-                self._opaque(as_json(value).text, shapes.JSON)
-                if value.shape == shapes.DOUBLE
-                else node
-            )
-
-        return tree.rewrite(as_mixed)
 
     def _call(self, call: Node) -> Node:
         about = call.value

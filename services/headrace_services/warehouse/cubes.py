@@ -16,11 +16,13 @@ from headrace_dscl import shapes
 from headrace_dscl.elements.warehouse import UNITS
 from headrace_dscl.errors import InvalidError, suggest
 from headrace_dscl.expressions import Expression, paths
+from headrace_dscl.expressions.arithmetic import ON_INTEGERS
 from headrace_dscl.expressions.sql import (
     NOTHING,
     Sql,
     Translator,
     named,
+    operation_of,
     quote,
 )
 from headrace_dscl.expressions.tree import Node
@@ -39,6 +41,8 @@ from headrace_services.warehouse.cube_operands import (
     CubeOperands,
     CubeTranslator,
     cell_key,
+    with_exact_doubles,
+    with_range_checks,
     with_times_read,
 )
 from headrace_services.warehouse.messages import CubePlan
@@ -75,10 +79,12 @@ class Cubes:
         is_decimal: IsDecimal,
         may_have_decimals: MayHaveDecimals,
         has_exact_doubles: bool,
+        may_round: bool,
     ) -> CubeQuery:
         """Return the SQL that answers a question. `relation` is None if `source` is a view.
 
         With `has_exact_doubles`, the measures take the whole numbers among doubles as integers.
+        Otherwise, if they `may_round`, they fail where that would make a difference.
         """
         fields = self._fields(source)
         operands = CubeOperands(fields, is_decimal)
@@ -100,7 +106,11 @@ class Cubes:
             name: operands.with_decimals(tree, may_have_decimals) for name, tree in measures.items()
         }
         if has_exact_doubles:
-            measures = {name: operands.with_exact_doubles(tree) for name, tree in measures.items()}
+            measures = {
+                name: with_exact_doubles(tree, over_events) for name, tree in measures.items()
+            }
+        elif may_round:
+            measures = {name: with_range_checks(tree) for name, tree in measures.items()}
         measures = {name: operands.measure(tree) for name, tree in measures.items()}
 
         def level_named(name: str) -> Sql | None:
@@ -133,9 +143,16 @@ class Cubes:
                 is_decimal,
             )
 
+        def unrounded(node: Node) -> Node | None:
+            if operation_of(node) not in ON_INTEGERS or not may_round:
+                return None
+            if has_exact_doubles:
+                return with_exact_doubles(node, translator())
+            return with_range_checks(node)
+
         over_levels = translator()
         test = where.tree.rewrite(lambda node: localize_dates(node, time_levels))
-        test = test.rewrite(lambda node: with_times_read(node, translator()))
+        test = test.rewrite(lambda node: with_times_read(node, translator())).rewrite(unrounded)
         listed = [f"{_shown(levels[name])} AS {_output(name)}" for name in by]
         listed += [f"{sql} AS {_output(name)}" for name, sql in values.items()]
         # The condition is inside, where no measure's name can hide a column's.

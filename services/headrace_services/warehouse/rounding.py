@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from headrace_dscl.shapes import EXACT_IN_DOUBLE
 from headrace_engine.rows.tables import Table
-from headrace_services.warehouse.mixed.range_checks import MAY_HAVE_ROUNDED
+from headrace_services.warehouse.mixed.numbers import MAY_HAVE_ROUNDED
 
 
 class Trial(NamedTuple):

@@ -114,6 +114,7 @@ class Worker:
             SET enable_external_access = false; SET lock_configuration = true
         """)
         db.execute(DEFINE_CANONICAL)
+        db.execute(range_checks.DEFINE_IN_RANGE)
         time_functions.register(db)
         define_key_text(db)
         time_casts.define_macros(db)
@@ -276,6 +277,7 @@ class Worker:
                 context.is_decimal,
                 context.may_have_decimals,
                 context.has_exact_doubles,
+                context.may_round,
             )
             metadata = None
             if query.absent_columns:

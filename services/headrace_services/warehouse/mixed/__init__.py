@@ -13,6 +13,7 @@ Arithmetic on decimals is rewritten too, where DuckDB's own would overflow or gi
 - `operators.py`, `calls.py` and `clauses.py` hold the rule's cases, and edit the tree by `editor.py`.
 - `grouping.py` makes "7" and 7 one group, and `alternatives.py` converts text in `coalesce` and the like.
 - `range_checks.py` notices where doubles round integers within a query.
+- `pivots.py` keeps a rewritten aggregate in the form that PIVOT takes.
 - `mixed_decimals.py` keeps the decimals among mixed values exact.
 - `using.py` rewrites a join by USING between columns of different kinds.
 - `numbers.py`, `decimal_members.py`, `times.py` and `order.py` write the SQL, for cubes too.

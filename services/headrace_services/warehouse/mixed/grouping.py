@@ -138,7 +138,7 @@ def _occurrences(tree: Any, is_key: Callable[[Tree], bool]) -> Iterator[Tree]:
     if isinstance(tree, list):
         for each in tree:
             yield from _occurrences(each, is_key)
-    elif isinstance(tree, dict) and not syntax.is_query(tree) and not _is_aggregate(tree):
+    elif isinstance(tree, dict) and not syntax.is_query(tree) and not is_aggregate(tree):
         if "class" in tree and is_key(tree):
             yield tree
         else:
@@ -159,12 +159,12 @@ def _among(node: Tree, nodes: list[Tree]) -> bool:
     return any(node is each for each in nodes)
 
 
-def _is_aggregate(node: Tree) -> bool:
+def is_aggregate(node: Tree) -> bool:
     return node.get("class") == "FUNCTION" and functions.is_aggregate(node["function_name"].lower())
 
 
 def has_aggregate(item: Tree) -> bool:
-    return any(_is_aggregate(node) or node.get("class") == "WINDOW" for node in syntax.nodes(item))
+    return any(is_aggregate(node) or node.get("class") == "WINDOW" for node in syntax.nodes(item))
 
 
 def _name_of(editor: Editor, item: Tree) -> str:

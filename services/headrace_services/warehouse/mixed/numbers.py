@@ -8,11 +8,19 @@ from typing import Any
 
 from headrace_dscl.expressions.arithmetic import ON_INTEGERS
 from headrace_dscl.expressions.comparisons import NUMERAL_OF_KEY
-from headrace_dscl.expressions.operands import Sql, as_double, canonical, let, quote, unwrapped
+from headrace_dscl.expressions.operands import (
+    Sql,
+    as_double,
+    canonical,
+    failure,
+    let,
+    quote,
+    unwrapped,
+)
 from headrace_dscl.expressions.ordering import NOT_FINITE
 from headrace_dscl.expressions.sql import Translator, operation_of
 from headrace_dscl.expressions.tree import Node
-from headrace_dscl.shapes import DOUBLE, JSON, TEXT
+from headrace_dscl.shapes import DOUBLE, EXACT_IN_DOUBLE, JSON, TEXT
 
 CANONICAL = '"\x01canonical"'
 """A macro that writes a JSON number in one way, and turns JSON's null into NULL."""
@@ -44,6 +52,12 @@ DEFINE_CANONICAL = rf"""
     ) AS JSON)"""
 TOTAL = "total"
 """The operation that adds the sum of some `integers` to the sum of the `fractions` beside them."""
+MAY_HAVE_ROUNDED = "a double may have rounded an integer"
+"""Is in the message of a check that has failed."""
+CHECKED = "checked"
+"""The operation that gives its first operand. If that is a double, it fails where another `is_long`."""
+MIXED = "mixed"
+"""The operation that makes JSON of a double, in which a whole number is an integer."""
 KEEP_INTEGERS = "abs", "round", "trunc", "floor", "ceil", "ceiling"
 """These functions give an integer for an integer."""
 EXACT_OPERATORS = frozenset({*ON_INTEGERS, "/", "add", "subtract", "multiply", "divide", "mod"})
@@ -66,6 +80,11 @@ def finite(sql: str, sql_type: Any) -> str:
     return f"if({sql} IS NULL, NULL, {{{', '.join(members)}}})"
 
 
+def is_long(sql: str) -> str:
+    """Return SQL for whether a value has the size of a 64-bit integer that a double would round."""
+    return f"abs(TRY_CAST({sql} AS DOUBLE)) BETWEEN {EXACT_IN_DOUBLE} AND {2.0**64}"
+
+
 def integers(value: Sql) -> str:
     """Return SQL for a value if it is an integer, and else NULL."""
     text = f"CAST({unwrapped(value).text} AS VARCHAR)"
@@ -79,6 +98,18 @@ def fractions(value: Sql) -> str:
 
 class ExactTranslator(Translator):
     """Translates expressions over rows that cannot be split by kind, as a stage's can."""
+
+    def translate(self, node: Node, wants_time: bool = False) -> Sql:
+        if node.op not in (CHECKED, MIXED):
+            return super().translate(node, wants_time)
+        value = self.translate(node.args[0], wants_time)
+        if value.shape != DOUBLE:
+            return value
+        if node.op == MIXED:
+            return Sql(f"{CANONICAL}(to_json({value.text}))", JSON)
+        tests = " OR ".join(is_long(self.translate(arg).text) for arg in node.args[1:])
+        refusal = failure(MAY_HAVE_ROUNDED)
+        return Sql(f"CASE WHEN {tests} THEN {refusal} ELSE {value.text} END", DOUBLE)
 
     def _operate(self, node: Node, args: list[Sql], wants_time: bool) -> Sql:
         op = operation_of(node)

@@ -7,13 +7,17 @@ from typing import Any
 
 from headrace_dscl.expressions.arithmetic import ON_INTEGERS
 from headrace_dscl.expressions.operands import failure
-from headrace_dscl.shapes import EXACT_IN_DOUBLE
 from headrace_services.warehouse import syntax
+from headrace_services.warehouse.mixed import pivots
 from headrace_services.warehouse.mixed.grouping import has_aggregate
+from headrace_services.warehouse.mixed.numbers import MAY_HAVE_ROUNDED, is_long
 from headrace_services.warehouse.syntax import Syntax, Tree
 
-MAY_HAVE_ROUNDED = "a double may have rounded an integer"
-"""Is in the message of a check that has failed."""
+_IN_RANGE = '"\x01in range"'
+"""A macro that checks a value, which is written only once."""
+DEFINE_IN_RANGE = f"""CREATE MACRO {_IN_RANGE}(x) AS list_transform([x], lambda y: CASE
+    WHEN (CASE WHEN typeof(y) = 'DOUBLE' AND {is_long("y")} THEN {failure(MAY_HAVE_ROUNDED)} END) = 0
+    THEN NULL ELSE y END)[1]"""
 _CHECKED = {*ON_INTEGERS, "sum"}
 _KEEP_SIZE = "sum", "*", "abs", "round"
 """If one of these has a long operand, so is its result long."""
@@ -52,7 +56,7 @@ class RangeChecks:
         """These keep their check wherever they are copied, so that they still match a GROUP BY."""
         pivoted = [node["aggregates"] for node in syntax.nodes(query) if "aggregates" in node]
         self._pivoted = [node for node in syntax.nodes(pivoted) if is_checked(node)]
-        """A PIVOT takes only one call of an aggregate, so that is not copied into a check."""
+        """A PIVOT takes only one call of an aggregate, so a macro checks these."""
 
     def add_everywhere(self, tree: Any) -> None:
         """Check each call. This takes no types, and so is much quicker than a walk."""
@@ -64,19 +68,20 @@ class RangeChecks:
                 is_named = "alias" in item or syntax.has_star(item)
                 if not is_named and any(map(is_checked, syntax.nodes(item))):
                     item["alias"] = self._sql.sql_of_expression(item)
+            pivots.keep_names(self._sql, tree)
             self.add_everywhere([*tree.values()])
             if is_checked(tree):
                 self.add(tree, syntax.arguments_of(tree))
 
     def add(self, call: Tree, operands: list[Tree]) -> None:
         """Make a call fail if it gives a double, and that or an operand of an operator is long."""
-        if any(call is each for each in self._pivoted) and has_aggregate(call):
-            return
         own = self._sql.sql_of_expression(call)
+        if any(call is each for each in self._pivoted) and has_aggregate(call):
+            syntax.overwrite(call, self._sql.expression(f"{_IN_RANGE}({own})"))
+            return
         operands = list(filter(syntax.names_column, operands)) if len(operands) == 2 else []
         texts = [self._sql.sql_of_expression(_unchecked(node)) for node in (call, *operands)]
-        is_long = f"BETWEEN {EXACT_IN_DOUBLE} AND {2.0**64}"
-        tests = " OR ".join(f"abs(TRY_CAST({text} AS DOUBLE)) {is_long}" for text in texts)
+        tests = " OR ".join(map(is_long, texts))
         is_in_key = any(call is each for each in self._in_keys)
         refusal = failure(MAY_HAVE_ROUNDED + " in a key" * is_in_key)
         fails = f"CASE WHEN typeof({texts[0]}) = 'DOUBLE' AND ({tests}) THEN {refusal} END"

@@ -9,7 +9,7 @@ import duckdb
 
 from headrace_dscl.expressions.sql import named
 from headrace_services.warehouse import syntax
-from headrace_services.warehouse.mixed import calls, clauses, grouping, operators
+from headrace_services.warehouse.mixed import calls, clauses, grouping, operators, pivots
 from headrace_services.warehouse.mixed.decimal_members import IsDecimal, MayHaveDecimals, decimal_at
 from headrace_services.warehouse.mixed.editor import Editor
 from headrace_services.warehouse.mixed.numbers import CANONICAL, CANONICAL_VALUE
@@ -34,6 +34,7 @@ class MixedValues:
 
         With `checks`, it fails where that would make a difference.
         """
+        self._db = db
         self._checks = checks
         self._has_exact_doubles = has_exact_doubles
         self._is_decimal = is_decimal
@@ -94,7 +95,12 @@ class MixedValues:
         elif table["type"] == "PIVOT":
             self._table(table["source"], select)
             with self._types.scope(table["source"]):
-                self._visit(table.get("aggregates"))
+                pivots.keep_names(self._editor.sql, table)
+                for item in table.get("aggregates", ()):
+                    before = deepcopy(item)
+                    self._visit(item)
+                    if item != before and pivots.has_one_aggregate(before):
+                        pivots.make_one_aggregate(self._db, item)
                 for pivot in table.get("pivots", ()):
                     for expression in pivot.get("pivot_expressions", ()):
                         self._visit(expression)
