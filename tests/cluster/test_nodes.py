@@ -33,7 +33,7 @@ def test_nothing_is_lost_or_doubled_as_nodes_die_freeze_and_are_cut_off(postgres
         killed = leader(postgres, nodes)
         killed.process.kill()
         load.goes_on()
-        killed.start("--store", killed.store)
+        killed.start(*killed.options)
         # Freeze the leader itself, and then the next leader's link to the database.
         for process_of in (lambda node: node.process), wires.get:
             old = leader(postgres, nodes)

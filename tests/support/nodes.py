@@ -67,16 +67,22 @@ class Load(threading.Thread):
 
 
 def three_nodes(shell, postgres):
-    """Each reaches the database by a wire of its own."""
+    """Each reaches the database by a wire of its own.
+
+    With segments on S3 each has its own data directory too, as it would on its own machine.
+    """
     nodes, wires = [Server(shell, f"node-{n}") for n in range(3)], {}
-    for node in nodes:
+    for number, node in enumerate(nodes):
         wires[node] = shell.spawn(
             sys.executable, "-P", ROOT / "tests/support/wire.py", postgres.port
         )
         node.store = postgres.url.replace(
             f":{postgres.port}/", f":{int(wires[node].stdout.readline())}/"
         )
-        node.start("--store", node.store)
+        node.options = ["--store", node.store]
+        if "HEADRACE_SEGMENTS" in shell.env:
+            node.options += ["--data", f"data-{number}"]
+        node.start(*node.options)
     for node in nodes:
         wait_until(lambda node=node: answers(node))
     return nodes, wires
