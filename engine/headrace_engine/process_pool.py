@@ -91,7 +91,7 @@ class _Lane:
             self._queue.settle(grant, time.monotonic() - job.admitted_at)
 
 
-class Lease:
+class WorkerLease:
     """One job's use of a worker. The worker must limit itself to `allowance_bytes`."""
 
     def __init__(self, job: _Job, worker: WorkerProcess) -> None:
@@ -125,7 +125,7 @@ class ProcessPool:
         is_long: bool,
         client: Hashable = None,
         scope: Scope | None = None,
-    ) -> AsyncIterator[Lease]:
+    ) -> AsyncIterator[WorkerLease]:
         """Wait for a turn and for memory, and lend a worker that is ready.
 
         The job is charged to the `client`, or else to the current task's account. It leaves
@@ -143,13 +143,13 @@ class ProcessPool:
                 lane.waiting_count -= 1
             idle = idle_workers.take(kind)
             self._trim_idle()
-            lease = Lease(job, idle or await _start(kind))
+            lease = WorkerLease(job, idle or await _start(kind))
             try:
                 yield lease
             finally:
                 self._put_back(lease)
 
-    def may_overstay(self, lease: Lease) -> bool:
+    def may_overstay(self, lease: WorkerLease) -> bool:
         """Return whether a first try may go on beyond its short time, which saves starting again.
 
         It becomes a long job if there is room for one. If not, it stays until it is in the way.
@@ -185,7 +185,7 @@ class ProcessPool:
         held_bytes = self._first.held_bytes + self._long.held_bytes
         return self._full_bytes + self._small_bytes - held_bytes
 
-    def _put_back(self, lease: Lease) -> None:
+    def _put_back(self, lease: WorkerLease) -> None:
         size_bytes = lease.worker.memory_bytes()
         kept_bytes_max = _GROWN_SHARE * min(lease.allowance_bytes, self._small_bytes)
         if lease.is_reusable and size_bytes <= kept_bytes_max:

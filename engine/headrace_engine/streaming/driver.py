@@ -65,7 +65,7 @@ from headrace_engine.workers import ACCOUNT
 from headrace_engine.workflow import child_runs
 from headrace_engine.workflow.context import Context, Frame
 from headrace_engine.workflow.position import state_owner
-from headrace_engine.workflow.quarantine import Work
+from headrace_engine.workflow.quarantine import RunWork
 from headrace_engine.workflow.variables import Variables
 
 BATCHES_IN_FLIGHT = 3
@@ -315,14 +315,14 @@ class PipelineDriver:
         if self._engine.inputs.is_replaying:
             self._run.progressed.notify_all()
 
-    def _work_of(self, transaction: BatchTransaction) -> Work:
+    def _work_of(self, transaction: BatchTransaction) -> RunWork:
         plan = transaction.plan
         pipeline = self.pipeline
         path = self._context.tree.path
         offsets = range(plan.offset, plan.stop)
         progress = partial(progress_of, transaction.context.tree)
         scope = self._tasks.scope
-        return Work(self._run, scope, pipeline.id, path, offsets, pipeline.source, progress)
+        return RunWork(self._run, scope, pipeline.id, path, offsets, pipeline.source, progress)
 
     async def _process_and_commit(self, rows: Table, transaction: BatchTransaction) -> None:
         await self._process(rows, transaction)

@@ -50,7 +50,7 @@ from headrace_engine.workflow.attempts import Handled, guard
 from headrace_engine.workflow.context import FIRST, Attempt, Context
 from headrace_engine.workflow.handlers import Circumstances, RetryAction
 from headrace_engine.workflow.position import reset_activity
-from headrace_engine.workflow.quarantine import Work
+from headrace_engine.workflow.quarantine import RunWork
 from headrace_engine.workflow.variables import Provenance
 
 _BLOCKS = a.Sequence | a.Parallel | a.Condition | a.Rules | a.Loop | a.Call
@@ -72,7 +72,7 @@ async def execute(activity: a.Activity, context: Context, with_handlers: bool = 
     try:
         crash_guard = context.environment.crash_guard
         if crash_guard and isinstance(activity, _WATCHED):
-            work = Work(run, context.scope, name, tree.path)
+            work = RunWork(run, context.scope, name, tree.path)
             await crash_guard.watch(work, partial(_begin, activity, context, with_handlers))
         else:
             await _begin(activity, context, with_handlers)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import xxhash
 
 from headrace_broker.faults import Fault
-from headrace_engine.crashes import work
+from headrace_engine.crashes.work import Work, key_of
 from headrace_engine.tasks import Scope
 from headrace_engine.workflow.run import Run
 
@@ -17,7 +17,7 @@ ISOLATED_HINT = "mend the cause, or change the document, and then resume the run
 """The hint of the fault of a run that is isolated, and of no other."""
 
 
-class Work(work.Work):
+class RunWork(Work):
     """A batch or an activity."""
 
     __slots__ = ("_activity", "_offsets", "_path", "_progress", "_run", "_scope", "_stream")
@@ -50,7 +50,7 @@ class Work(work.Work):
     def key(self) -> int:
         """A batch whose plan was lost begins at the same offset again."""
         start = self._offsets.start if self._offsets else ""
-        return work.key_of(f"{self._run.id} {self._path}{self._activity} {start}")
+        return key_of(f"{self._run.id} {self._path}{self._activity} {start}")
 
     @property
     def subject(self) -> dict[str, str]:
@@ -95,7 +95,7 @@ class Work(work.Work):
         return f"The run {run.id} of {run.network.name} is stopped, because {cause}"
 
 
-class WholeRun(Work):
+class WholeRun(RunWork):
     """All that a run does outside its batches and calls, such as assigning, or reading a stream."""
 
     __slots__ = ()
@@ -111,5 +111,5 @@ class WholeRun(Work):
         entries = await self._run.engine.store.entries(self._run.id)
         digest = 0
         for name, value in entries:
-            digest ^= xxhash.xxh3_64_intdigest(value, seed=work.key_of(name))
+            digest ^= xxhash.xxh3_64_intdigest(value, seed=key_of(name))
         return digest

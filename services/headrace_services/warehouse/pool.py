@@ -17,7 +17,7 @@ from typing import Protocol
 import msgspec
 
 from headrace_dscl.errors import InvalidError
-from headrace_engine.process_pool import Lease, ProcessPool
+from headrace_engine.process_pool import ProcessPool, WorkerLease
 from headrace_engine.processes import KILLS_FORGIVEN, DiedError, WorkerKind, idle_workers
 from headrace_engine.storage.segment_store import SegmentStore
 from headrace_engine.storage.spilling import SpillSpace, has_spilled
@@ -152,7 +152,7 @@ class QueryRunner:
 class _Try:
     """The server's side of the protocol (`messages.py`), for one try of one query."""
 
-    def __init__(self, pool: QueryRunner, lease: Lease, is_long: bool) -> None:
+    def __init__(self, pool: QueryRunner, lease: WorkerLease, is_long: bool) -> None:
         self._pool = pool
         self._lease = lease
         self._is_long = is_long
