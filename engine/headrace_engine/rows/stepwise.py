@@ -32,6 +32,7 @@ from headrace_dscl.expressions.sql import (
 from headrace_dscl.expressions.tree import Node, column
 from headrace_dscl.shapes import DECIMAL
 from headrace_engine.rows import duck, json_decimals, jsonrows, null_decimals, splitting, tables
+from headrace_engine.rows.columns import contiguous
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.row_sets import (
     Gathered,
@@ -148,7 +149,7 @@ class Evaluator:
         found: list[Column] = []
         for name, fields in paths.readings(parts):
             for spelling in spellings_of(name, rows.columns):
-                values = _contiguous(rows.columns[spelling])
+                values = contiguous(rows.columns[spelling])
                 if fields:
                     node = reduce(lambda base, f: Node("field", (base,), f), fields, column("0"))
                     outer = Inputs({"0": json_decimals.as_strings(values)}, rows.count)
@@ -288,7 +289,7 @@ class Evaluator:
         node = step.node
         keys = map(str, range(0, len(node.args), 2)) if node.value == "json_object" else ()
         marked = {
-            name: _contiguous(json_decimals.as_strings(jsonrows.json_column(values, tags=True)))
+            name: contiguous(json_decimals.as_strings(jsonrows.json_column(values, tags=True)))
             for name in operands.columns.keys() - keys
             if _has_decimals(values := operands.columns[name])
         }
@@ -298,7 +299,7 @@ class Evaluator:
             step = step._replace(node=Node("call", node.args, "to_json"))
         result = self._on_typed(step, Operands({**operands.columns, **marked}, operands.count))
         undo = json_decimals.as_digits if node.value in JSON_AS_TEXT else json_decimals.from_strings
-        return Result([_contiguous(undo(values)) for values in result.variants], result.failures)
+        return Result([contiguous(undo(values)) for values in result.variants], result.failures)
 
     def _on_typed(self, step: _Step, operands: Operands) -> Result:
         """Apply an operation to operands of one kind each, and find the rows that it fails on."""
@@ -414,7 +415,7 @@ def _query(sql: str, rows: Inputs, translator: Translator) -> Column:
     found = duck.query(
         f"SELECT {sql} AS v FROM t", rows.given, translator.parameters, keeps_clock_times=True
     )
-    return _contiguous(found["v"])
+    return contiguous(found["v"])
 
 
 def _lenient(sql: str) -> str:
@@ -436,7 +437,3 @@ def _reads_numbers(step: _Step, operands: Operands) -> bool:
 def _only(values: Column, mask: Column) -> Column:
     """Return the values with NULL where the mask is false. Unlike `if_else`, it takes any type."""
     return values.take(pc.if_else(mask, tables.indices(len(values)), None))
-
-
-def _contiguous(values: Column) -> Column:
-    return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
